@@ -17,13 +17,15 @@ import psutil
 from tests.support import preloaded
 
 ROOT = Path(__file__).parents[2]
+_SOURCES = os.pathsep.join(str(ROOT / folder) for folder in ("", "kernels", "server"))
 _START_SECONDS = 600
 _INHERITED = dict(os.environ)  # before the libraries that tests import add to it
 
 
 def environment(changes):
     # Without bytecode, every start compiles vLLM and torch again.
-    merged = _INHERITED | {"TRITON_INTERPRET": None, "PYTHONDONTWRITEBYTECODE": None, "PYTHONPATH": ROOT} | changes
+    usual = {"TRITON_INTERPRET": None, "PYTHONDONTWRITEBYTECODE": None, "PYTHONPATH": _SOURCES}
+    merged = _INHERITED | usual | changes
     return {name: str(value) for name, value in merged.items() if value is not None}
 
 
