@@ -12,7 +12,7 @@ import torch
 from matplotlib import pyplot
 
 from benchmarks.baselines import Move, ultraep_plan
-from benchmarks.scoring import moves_of, score
+from benchmarks.scoring import moves_of, prefetch_delay, score
 from benchmarks.timing import print_header, print_row
 from ultraep_kernels import plan
 from ultraep_vllm.replay.hardware import GPUS, KERNEL_SECONDS, MODELS, Model
@@ -39,10 +39,11 @@ def modelled_gains(model: Model, tokens: int, seed: int) -> dict[str, float]:
         return by_rank.max() + scored.time - scored.busiest
 
     times = {"UltraEP": time(load, ultraep_plan(load, RANKS, slots), set()) + kernels}
-    predicted = plan(torch.tensor(earlier).int(), ranks=RANKS, slots=slots).slot_expert
+    predicted = plan(torch.tensor(earlier).int(), ranks=RANKS, slots=slots, copy_cost=cost).slot_expert
     for policy, resident in (("ours", None), ("ours, prefetched", predicted)):
         planned = plan(torch.tensor(load).int(), ranks=RANKS, slots=slots, copy_cost=cost, resident=resident)
         times[policy] = time(load, *moves_of(planned, resident)) + kernels
+    times["ours, prefetched"] += prefetch_delay(predicted, load, cost)
     times["uniform"] = time(np.full_like(load, load.mean()), [], set())
     return {policy: time(load, [], set()) / each for policy, each in times.items()}
 

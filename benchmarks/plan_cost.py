@@ -11,7 +11,7 @@ from benchmarks.workloads import zipf_loads
 from ultraep_kernels import Plan, plan
 from ultraep_kernels.planner import scratch_for
 
-KINDS = ("no prefetch", "repair after prefetch", "prediction")
+KINDS = ("no prefetch", "repair after prefetch")
 
 
 def plan_times(ranks: int, experts: int, slots: int, device: torch.device) -> list[float]:
@@ -20,8 +20,8 @@ def plan_times(ranks: int, experts: int, slots: int, device: torch.device) -> li
     planned, times = partial(plan, ranks=ranks, slots=slots), []
     for skew in (1.5, 2, 3):
         earlier, load = (torch.tensor(zipf_loads(ranks, experts, skew, s).sum(0), device=device).int() for s in (0, 1))
-        resident = planned(earlier).slot_expert
-        settings = [{"copy_cost": COPY_COST}, {"copy_cost": COPY_COST, "resident": resident}, {}]
+        resident = planned(earlier, copy_cost=COPY_COST).slot_expert
+        settings = [{"copy_cost": COPY_COST}, {"copy_cost": COPY_COST, "resident": resident}]
         times.append([microseconds(partial(planned, load, **memory, **each), device) for each in settings])
     return [max(column) for column in zip(*times, strict=True)]
 

@@ -11,7 +11,7 @@ import torch
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.scoring import COPY_COST, moves_of, score
+from benchmarks.scoring import COPY_COST, moves_of, prefetch_delay, score
 from benchmarks.timing import print_header, print_row
 from benchmarks.workloads import drifting_loads
 from tests.support.serving import GRANITE
@@ -47,10 +47,10 @@ def record(count: int) -> tuple[list[np.ndarray], float]:
 
 
 def efficiency(predicted: np.ndarray, load: np.ndarray, extra_share: float) -> float:
-    resident = plan(torch.tensor(predicted).int(), ranks=RANKS, slots=SLOTS).slot_expert
+    resident = plan(torch.tensor(predicted).int(), ranks=RANKS, slots=SLOTS, copy_cost=COPY_COST).slot_expert
     repaired = plan(torch.tensor(load).int(), ranks=RANKS, slots=SLOTS, copy_cost=COPY_COST, resident=resident)
     scored = score(load, RANKS, SLOTS, *moves_of(repaired, resident))
-    return scored.mean / (scored.time + extra_share * scored.mean)
+    return scored.mean / (scored.time + prefetch_delay(resident, load) + extra_share * scored.mean)
 
 
 def main() -> None:

@@ -1,11 +1,14 @@
 """Score the planner beside UltraEP's method. Imbalance is counted; efficiency is modelled.
 
-Efficiency is the mean load over the busiest load plus the exposed copies. A large batch is about 8,192 tokens a rank,
-and a small one an eighth of that. Rows whose recordings are not in the folder are left out.
+Efficiency is the mean load over the busiest load plus the exposed copies and the part of a prefetch that is not hidden.
+A large batch is about 8,192 tokens a rank, and a small one an eighth of that. Rows whose recordings are not in the
+folder are left out.
 """
 
 import argparse
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -13,8 +16,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from benchmarks.baselines import ultraep_plan
-from benchmarks.scoring import COPY_COST, Score, moves_of, score
+from benchmarks.baselines import Move, ultraep_plan
+from benchmarks.scoring import COPY_COST, Score, moves_of, prefetch_delay, score
 from benchmarks.timing import print_header, print_row
 from benchmarks.workloads import drifting_loads, zipf_loads
 from ultraep_kernels import plan
@@ -29,6 +32,7 @@ _DRAWN = {  # for each model: the batch's size, ranks, slots, and requests in a 
 class Workload(NamedTuple):
     name: str
     ranks: int
+    domain: int
     slots: int
     steps: list[tuple[np.ndarray, np.ndarray]]  # a layer's load in one batch, and in the next
 
@@ -46,31 +50,42 @@ class Row(NamedTuple):
 
 def workloads(folder: Path) -> Iterator[Workload]:
     skewed = [[zipf_loads(64, 256, imbalance, seed).sum(0) for seed in (0, 1)] for imbalance in (1.5, 2, 3)]
-    yield Workload("zipf", 64, 2, [(first, second) for first, second in skewed])
+    yield Workload("zipf", 64, 64, 2, [(first, second) for first, second in skewed])
     if (folder / "deepseek-v3.npy").exists():
         totals = np.load(folder / "deepseek-v3.npy")
         shares = totals / totals.sum(-1, keepdims=True)
-        for ranks, slots in [(8, 2), (8, 4), (32, 2), (64, 1)]:
+        for ranks, domain, slots in [(8, 8, 2), (8, 8, 4), (32, 8, 2), (32, 32, 2), (64, 64, 1)]:
             first, second = np.rint(shares * ranks * 8192 * 8).astype(np.int64)
-            yield Workload("deepseek-v3", ranks, slots, list(zip(first, second, strict=True)))
+            yield Workload("deepseek-v3", ranks, domain, slots, list(zip(first, second, strict=True)))
     for model, settings in _DRAWN.items():
         texts = [np.load(path) for path in sorted(folder.glob(f"{model}/*.npy"))]
         for size, ranks, slots, requests in settings if texts else []:
             layers = drifting_loads(texts, requests, batches=25, seed=0).swapaxes(0, 1)[::3]
-            yield Workload(f"{model} {size}", ranks, slots, [step for layer in layers for step in pairwise(layer)])
+            steps = [step for layer in layers for step in pairwise(layer)]
+            yield Workload(f"{model} {size}", ranks, ranks, slots, steps)
 
 
 def measure(workload: Workload) -> Row:
-    _, ranks, slots, steps = workload
+    _, ranks, domain, slots, steps = workload
+    planner = partial(plan, ranks=ranks, slots=slots, domain_size=domain)
+    judge = partial(score, domain_size=domain)
 
     def ours(load: np.ndarray, cost: int, resident: torch.Tensor | None = None) -> Score:
-        planned = plan(torch.tensor(load).int(), ranks=ranks, slots=slots, copy_cost=cost, resident=resident)
-        return score(load, ranks, slots, *moves_of(planned, resident))
+        planned = planner(torch.tensor(load).int(), copy_cost=cost, resident=resident)
+        scored = judge(load, ranks, slots, *moves_of(planned, resident))
+        return scored if resident is None else replace(scored, time=scored.time + round(prefetch_delay(resident, load)))
+
+    def theirs(load: np.ndarray) -> list[Move]:
+        return [
+            (expert + number * len(part), rank + number * domain, quota)
+            for number, part in enumerate(np.split(load, ranks // domain))
+            for expert, rank, quota in ultraep_plan(part, domain, slots)
+        ]
 
     imbalances, efficiencies = [], []
     for earlier, load in steps:
-        baselines = [score(load, ranks, slots, moves) for moves in ([], ultraep_plan(load, ranks, slots))]
-        prefetched = plan(torch.tensor(earlier).int(), ranks=ranks, slots=slots).slot_expert
+        baselines = [judge(load, ranks, slots, moves) for moves in ([], theirs(load))]
+        prefetched = planner(torch.tensor(earlier).int(), copy_cost=COPY_COST).slot_expert
         imbalances.append([each.imbalance for each in (*baselines, ours(load, 0))])
         timed = (*baselines, ours(load, COPY_COST), ours(load, COPY_COST, prefetched))
         efficiencies.append([each.efficiency for each in timed])
@@ -84,9 +99,9 @@ def main() -> None:
     folder = parser.parse_args().folder
     if not folder.is_dir():
         parser.error(f"{folder} is not a folder")
-    print_header("workload", "ranks", "slots", *(name.replace("_", " ") for name in Row._fields))
+    print_header("workload", "ranks", "domain", "slots", *(name.replace("_", " ") for name in Row._fields))
     for workload in workloads(folder):
-        print_row([*workload[:3], *(f"{figure:.3f}" for figure in measure(workload))])
+        print_row([*workload[:4], *(f"{figure:.3f}" for figure in measure(workload))])
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ from ultraep_kernels import Plan
 # One bf16 expert crosses NVLink (370 GB/s) while an H100 (600 TFLOP/s) computes this much load.
 COPY_COST = 1600
 RELAYED_ROUNDS = 3  # UltraEP's timings show a relaying home to take no longer than this many copies
+# A prefetch is hidden behind the layer's dense work: 100 us, and this share of the mean rank's time in its experts.
+WINDOW_COPIES, WINDOW_PER_LOAD = 0.85, 0.8
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,19 @@ def moves_of(plan: Plan, resident: torch.Tensor | None = None) -> tuple[list[Mov
     moves = [(int(experts[rank, slot]), rank, int(quotas[rank, slot])) for rank, slot in filled]
     stays = experts == (-2 if resident is None else resident.cpu().numpy())
     return moves, {move[:2] for move, (rank, slot) in zip(moves, filled, strict=True) if stays[rank, slot]}
+
+
+def prefetch_delay(prefetched: torch.Tensor, load: np.ndarray, copy_cost: float = COPY_COST) -> float:
+    """How long the layer waits for `prefetched` [ranks, slots], in units of load. Every copy counts, used or not."""
+    table = prefetched.cpu().numpy()
+    ranks, sent = len(table), np.zeros(len(table))
+    for expert in np.unique(table[table >= 0]):
+        takers = np.nonzero(table == expert)[0]
+        is_relayed = len(takers) >= 3
+        sent[expert * ranks // len(load)] += 1 if is_relayed else len(takers)
+        sent[takers] += is_relayed * (len(takers) - 1) / len(takers)
+    rounds = max(sent.max(), (table >= 0).sum(1).max())
+    return max((rounds - WINDOW_COPIES) * copy_cost - WINDOW_PER_LOAD * load.sum() / ranks, 0)
 
 
 def score(

@@ -121,6 +121,22 @@ def test_a_right_prediction_leaves_nothing_to_copy():
     assert third[1:].tolist() == [0, 0]
 
 
+def hot_rank(group):
+    model = Model(group, experts=32, slots=4, copy_cost=40).start()
+    ids = skewed_ids(0, 400, 32).to(group.device)
+    for _ in range(4):
+        for layer in range(3):
+            model.run(layer, model.inputs(0, 400), ids)
+    return model.balancer.recorder.read(0, wait=True)
+
+
+def test_only_replicas_that_take_load_are_prefetched():
+    reading = run_ranks(4, hot_rank)[0]
+    prefetched, quota = reading["recent_resident"][-1], reading["recent_slot_quota"][-1]
+    assert (prefetched >= 0).any()
+    assert (quota[prefetched >= 0] > 0).all()
+
+
 def costly_copies(group):
     model = Model(group, copy_cost=10_000).start()
     _, loads = model.run(0, model.inputs(0, 400), skewed_ids(0, 400, 8).to(group.device))

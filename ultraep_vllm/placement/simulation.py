@@ -99,7 +99,7 @@ class Simulation:
             at = step, layer
             # Nothing runs ahead of a batch's first layer.
             if cluster.prefetch and layer > 0 and history[at].any():
-                plan_twin(history[at], 0, nothing, cluster.domain_size, rows, resident[at], unused)
+                plan_twin(history[at], copy_cost, nothing, cluster.domain_size, rows, resident[at], unused)
             plan_twin(load[at], copy_cost, resident[at], cluster.domain_size, rows, slot_expert[at], slot_quota[at])
         return self._outcome(load, resident, slot_expert, slot_quota)
 

@@ -168,7 +168,7 @@ class Balancer:
     def _record_and_predict(self, layer: int, load: torch.Tensor, resident: torch.Tensor) -> None:
         self.recorder.record(layer, load, self.plan, resident)
         if self.config.prefetch and layer > 0:  # nothing runs ahead of a batch's first layer
-            self._predict(self.recorder.history[layer], copy_cost=0, out=self._predicted[layer])
+            self._predict(self.recorder.history[layer], copy_cost=self.tuning.repair_cost, out=self._predicted[layer])
 
     def _room_for(self, ids: torch.Tensor) -> torch.Tensor:
         if ids.numel() > len(self._physical_ids):
