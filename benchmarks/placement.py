@@ -20,19 +20,22 @@ def imbalances(history: np.ndarray, load: np.ndarray, ranks: int) -> dict[str, f
     eplb = Eplb(cluster, linear, groups=None)
     eplb.rearrange(history)
     by_rank = load.reshape(len(load), ranks, -1).sum(2)
-    theirs = [
-        max(
-            score(part, DOMAIN, SLOTS, ultraep_plan(part, DOMAIN, SLOTS)).busiest
-            for part in np.split(layer, ranks // DOMAIN)
-        )
-        for layer in load
-    ]
     placed = choose_homes(history, ranks=ranks, domain_size=DOMAIN)
+
+    def theirs(home: np.ndarray) -> float:
+        by_domain = np.take_along_axis(load, home.argsort(1, kind="stable"), 1).reshape(len(load), ranks // DOMAIN, -1)
+        busiest = [
+            max(score(part, DOMAIN, SLOTS, ultraep_plan(part, DOMAIN, SLOTS)).busiest for part in layer)
+            for layer in by_domain
+        ]
+        return (busiest / by_rank.mean(1)).mean()
+
     return {
         "no balancing": (by_rank.max(1) / by_rank.mean(1)).mean(),
-        "UltraEP's method": (theirs / by_rank.mean(1)).mean(),
+        "UltraEP's method": theirs(linear),
         "EPLB, global policy": eplb.run(load[None]).imbalance.mean(),
         "our quotas": Simulation(cluster, linear).run(load[None]).imbalance.mean(),
+        "our placement and UltraEP's method": theirs(placed),
         "our placement and quotas": Simulation(cluster, placed).run(load[None]).imbalance.mean(),
     }
 
