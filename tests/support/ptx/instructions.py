@@ -70,7 +70,7 @@ FORMS = [
     Form("mov", f"{ANY} pred", UNARY, "LANEWISE(a)"),
     Form("mov", BITS, "=T {part}", "pack(warp, op, lanes)"),
     Form("mov", BITS, "={part} T", "unpack(warp, op, lanes)"),
-    Form("selp", ANY, "=T T T pred", "LANEWISE(c ? a : b)"),
+    Form("selp", ANY, "=T T T pred", "LANEWISE(choose(c, a, b))"),
     Form("cvta.global", "u64", UNARY, "LANEWISE(a)", "to"),
     Form("cvt", f"{ANY_INTEGER} < {ANY_INTEGER}", "=D T", "LANEWISE(extend(a, result))"),
     Form("cvt.rn", f"f32 < {ANY_INTEGER}", "=D T", "LANEWISE(from_float(is_signed ? (float)(s64)a : (float)a))"),

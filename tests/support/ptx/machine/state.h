@@ -129,7 +129,10 @@ INLINE Mask true_lanes(const Warp *warp, Operand predicate) {
     return predicate.is_negated ? ~lanes : lanes;
 }
 
+// Unlike `?:`, this does not become a masked load, which is slow.
+INLINE u64 choose(u64 bit, u64 if_set, u64 if_clear) { return if_clear ^ ((if_set ^ if_clear) & -bit); }
+
 static void write_lanes(Warp *warp, Operand result, const u64 *restrict values, Mask lanes) {
     u64 *row = warp->rows[result.row];
-    FOR_ALL_LANES(lane) row[lane] = (u64)lanes >> lane & 1 ? values[lane] : row[lane];
+    FOR_ALL_LANES(lane) row[lane] = choose((u64)lanes >> lane & 1, values[lane], row[lane]);
 }
