@@ -186,6 +186,7 @@ def test_two_launches_run_at_once_and_lose_no_atomic(worker):
         ("and.b32 r1, thread, 16; shl.b32 r1, 0xffff, r1; redux.sync.max.u32 r0, thread, r1;", LANES | 15),
         ("sub.s32 r1, thread, 5; redux.sync.min.s32 r0, r1, -1;", -5),
         ("sub.s32 r1, thread, 5; redux.sync.min.u32 r0, r1, -1;", 0),
+        ("cvt.rn.f32.u32 r1, thread; redux.sync.max.f32 r1, r1, -1; cvt.rzi.s32.f32 r0, r1;", 31),
         ("setp.ge.u32 p, thread, 3; vote.sync.ballot.b32 r0, !p, -1;", 7),
         ("setp.ge.u32 p, thread, 3; vote.sync.all.pred q, p, -1; selp.b32 r0, 1, 2, q;", 2),
         ("shr.u32 r1, thread, 1; match.any.sync.b32 r0, r1, -1;", 3 << (LANES & 30)),
@@ -199,6 +200,17 @@ def test_two_launches_run_at_once_and_lose_no_atomic(worker):
 def test_each_lane_gets_its_value(body, expected):
     found = words_after(small(f"{body} st.global.b32 [own], r0;"))[:32]
     np.testing.assert_array_equal(found, np.asarray(expected).astype(np.int32))
+
+
+@pytest.mark.parametrize("transposed", ["", ".trans"])
+def test_a_matrix_is_stored_where_it_would_be_loaded_from(transposed):
+    """The compiled kernel below checks the loads."""
+    kernel = small(f"""
+        shl.b32 near, thread, 4; mul.lo.s32 r0, thread, 0x1234567;
+        stmatrix.sync.aligned.m8n8.x2{transposed}.shared.b16 [near], {{thread, r0}};
+        ldmatrix.sync.aligned.m8n8.x2{transposed}.shared.b16 {{r1, r2}}, [near];
+        st.global.b32 [own], r1; st.global.b32 [own+128], r2;""")
+    assert words_after(kernel).tolist() == [*LANES, *LANES * 0x1234567]
 
 
 def dtype_of(name):
@@ -304,6 +316,8 @@ def test_wide_packed_and_bit_instructions_are_exact(instruction, types, function
         ("mul.rn.f32 d, a, b", "f32 f32 f32", np.multiply),
         ("div.rn.f32 d, a, b", "f32 f32 f32", np.divide),
         ("max.f32 d, a, b", "f32 f32 f32", np.fmax),
+        ("min.f32 d, a, b, c", "f32 f32 f32 f32", lambda *values: np.fmin.reduce(values)),
+        ("cvt.rpi.ftz.f32.f32 d, a", "f32 f32", lambda a: np.ceil(np.where(abs(a) < 2**-126, 0, a))),
         ("sub.f32 d, a, 0f3FC00000", "f32 f32", lambda a: a - 1.5),
         ("mov.b64 data, {a, b}; mul.f32x2 data, data, data; mov.b64 {_, d}, data", "f32 f32 f32", lambda a, b: b * b),
         ("setp.ne.f32 p, a, b; selp.u32 d, 1, 0, p", "u32 f32 f32", lambda a, b: (a < b) | (a > b)),

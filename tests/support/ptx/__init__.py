@@ -12,6 +12,7 @@ What it cannot show:
 - Weak memory ordering and stale caches. Every load acquires and every store releases, so a missing fence, a scope that
   is too narrow or a missing `volatile` does no harm here.
 - Races between the lanes of one warp, which move in lockstep. Nor may a lane spin until another of its warp acts.
+- How many blocks a GPU keeps resident. Here a few are, and up to 132 if they seem to wait for each other.
 - What ptxas makes of the PTX: its bugs, and its fusing of a multiplication with an addition.
 - The error of approximate float instructions, such as `div.full`. They are rounded correctly here.
 - A global access out of bounds. Unless it is near null or no address at all, it lands in the process or crashes it.

@@ -48,7 +48,6 @@ FLOAT_TESTS = {"eq": "x == y", "ne": "x < y || x > y", "lt": "x < y", "le": "x <
 FLOAT_TESTS |= {f"{name}u": f"isunordered(x, y) || {test}" for name, test in FLOAT_TESTS.items()}
 FLOAT_TESTS |= {"num": "!isunordered(x, y)", "nan": "isunordered(x, y)"}
 LOGIC = {"and": "&", "or": "|", "xor": "^"}
-ROUNDINGS = {"rni": "rintf(x)", "rzi": "truncf(x)", "rmi": "floorf(x)", "rpi": "ceilf(x)"}
 
 
 def comparisons(types, tests):
@@ -58,8 +57,14 @@ def comparisons(types, tests):
             yield Form(f"setp.{name}.{logic}", types, "=pred T T pred", f"LANEWISE(({test}) {operator} c)")
 
 
+def roundings(name, function):
+    yield Form(f"cvt.{name}", f"{ANY_INTEGER} < f32", "=D T", f"LANEWISE(saturate({function}(x), result))")
+    yield Form(f"cvt.{name}", "f32 < f32", "=D T", f"LANEWISE(from_float({function}(x)))")
+    yield Form(f"cvt.{name}.ftz", "f32 < f32", "=D T", f"LANEWISE(from_float({function}(flush(x))))")
+
+
 def atomics(name, types, update):
-    yield Form(f"atom.{name}", types, "=T [] T", f"ATOMIC({update})", f"{SPACES} {ORDERS}")
+    yield Form(f"atom.{name}", types, "=T [] T", f"ATOMIC({update}); give_way(warp, op)", f"{SPACES} {ORDERS}")
     yield Form(f"red.{name}", types, "[] T", f"ATOMIC({update})", f"{SPACES} {ORDERS}")
 
 
@@ -74,14 +79,10 @@ FORMS = [
     Form("cvta.global", "u64", UNARY, "LANEWISE(a)", "to"),
     Form("cvt", f"{ANY_INTEGER} < {ANY_INTEGER}", "=D T", "LANEWISE(extend(a, result))"),
     Form("cvt.rn", f"f32 < {ANY_INTEGER}", "=D T", "LANEWISE(from_float(is_signed ? (float)(s64)a : (float)a))"),
-    *(
-        Form(f"cvt.{name}", f"{ANY_INTEGER} < f32", "=D T", f"LANEWISE(saturate({rounded}, result))")
-        for name, rounded in ROUNDINGS.items()
-    ),
-    *(
-        Form(f"cvt.{name}", "f32 < f32", "=D T", f"LANEWISE(from_float({rounded}))")
-        for name, rounded in ROUNDINGS.items()
-    ),
+    *roundings("rni", "rintf"),
+    *roundings("rzi", "truncf"),
+    *roundings("rmi", "floorf"),
+    *roundings("rpi", "ceilf"),
     # Integers
     Form("add", INTEGERS, BINARY, "LANEWISE(a + b)"),
     Form("sub", INTEGERS, BINARY, "LANEWISE(a - b)"),
@@ -135,6 +136,10 @@ FORMS = [
     Form("abs", "f32", UNARY, "LANEWISE(from_float(fabsf(x)))"),
     Form("min", "f32", BINARY, "LANEWISE(from_float(least(x, y)))"),
     Form("max", "f32", BINARY, "LANEWISE(from_float(-least(-x, -y)))"),
+    Form("min", "f32", TERNARY, "LANEWISE(from_float(least(least(x, y), z)))"),
+    Form("max", "f32", TERNARY, "LANEWISE(from_float(-least(least(-x, -y), -z)))"),
+    Form("div.ftz", "f32", BINARY, "LANEWISE(from_float(flush(flush(x) / flush(y))))", "rn full approx"),
+    Form("sqrt.ftz", "f32", UNARY, "LANEWISE(from_float(sqrtf(flush(x))))", "rn approx"),
     Form("add", "f32x2", BINARY, "HALFWISE(from_float(x + y))", "rn"),
     Form("sub", "f32x2", BINARY, "HALFWISE(from_float(x - y))", "rn"),
     Form("mul", "f32x2", BINARY, "HALFWISE(from_float(x * y))", "rn"),
@@ -143,7 +148,7 @@ FORMS = [
     # Memory
     Form("ld.param", ANY, "=T []", "LANEWISE(extend(a >> 8 * b, result))"),
     Form("ld", ANY, "={T} []", "load(warp, op, lanes)", f"{ACCESS} weak"),
-    Form("ld", ANY, "={T} []", "load(warp, op, lanes); give_way(warp)", f"{ACCESS} {ORDERS}"),
+    Form("ld", ANY, "={T} []", "load(warp, op, lanes); give_way(warp, op)", f"{ACCESS} {ORDERS}"),
     Form("st", ANY, "[] {T}", "store(warp, op, lanes)", f"{ACCESS} {ORDERS}"),
     Form("ldmatrix.sync.aligned.m8n8", "b16", "={b32} []", "load_matrices(warp, op, lanes, false)", MATRICES),
     Form("ldmatrix.sync.aligned.m8n8.trans", "b16", "={b32} []", "load_matrices(warp, op, lanes, true)", MATRICES),
@@ -155,8 +160,8 @@ FORMS = [
     *atomics("min", WORDS, "MIN(a, b)"),
     *atomics("max", WORDS, "MAX(a, b)"),
     *(form for name, operator in LOGIC.items() for form in atomics(name, "b32 b64", f"a {operator} b")),
-    Form("atom.exch", "b32 b64", "=T [] T", "ATOMIC(b)", f"{SPACES} {ORDERS}"),
-    Form("atom.cas", "b32 b64", "=T [] T T", "ATOMIC(a == b ? c : a); give_way(warp)", f"{SPACES} {ORDERS}"),
+    Form("atom.exch", "b32 b64", "=T [] T", "ATOMIC(b); give_way(warp, op)", f"{SPACES} {ORDERS}"),
+    Form("atom.cas", "b32 b64", "=T [] T T", "ATOMIC(a == b ? c : a); give_way(warp, op)", f"{SPACES} {ORDERS}"),
     Form("fence", "", "", "fence(warp)", f"sc acq_rel acquire release {SCOPES}"),
     Form("membar", "", "", "fence(warp)", "cta gl sys"),
     # Across a warp. The last operand names the lanes that take part.
@@ -167,6 +172,8 @@ FORMS = [
     Form("redux.sync.add", "s32 u32", "=T T b32", "REDUCE(a + b)"),
     Form("redux.sync.min", "s32 u32", "=T T b32", "REDUCE(MIN(a, b))"),
     Form("redux.sync.max", "s32 u32", "=T T b32", "REDUCE(MAX(a, b))"),
+    Form("redux.sync.min", "f32", "=T T b32", "REDUCE(from_float(least(x, y)))"),
+    Form("redux.sync.max", "f32", "=T T b32", "REDUCE(from_float(-least(-x, -y)))"),
     *(Form(f"redux.sync.{name}", "b32", "=T T b32", f"REDUCE(a {operator} b)") for name, operator in LOGIC.items()),
     Form("vote.sync.all", "pred", "=T T b32", "REDUCE(a & b)"),
     Form("vote.sync.any", "pred", "=T T b32", "REDUCE(a | b)"),
@@ -180,5 +187,5 @@ FORMS = [
     Form("trap", "", "", 'fail(warp, "the kernel trapped")'),
     Form("bar.sync", "", "u32", "arrive(warp, lanes)", "cta"),
     Form("barrier.sync", "", "u32", "arrive(warp, lanes)", "cta aligned"),
-    Form("nanosleep", "u32", "T", "give_way(warp)"),  # a sleep may be as short as zero
+    Form("nanosleep", "u32", "T", "give_way(warp, op)"),  # a sleep may be as short as zero
 ]

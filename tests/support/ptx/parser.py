@@ -45,6 +45,8 @@ IGNORED = re.compile(
 ENTRY = re.compile(rf"(?:\.visible\s+)?\.entry\s+({NAME})\s*\(([^)]*)\)\s*(?:\.reqntid\s+(\d+)(?:, 1, 1)?)?")
 PARAMETER = re.compile(rf"\.param\s+\.[bsuf](8|16|32|64)\s+(?:\.ptr\s+(?:\.global\s+)?\.align\s+\d+\s+)?({NAME})")
 SHARED = re.compile(rf"\.extern\s+\.shared\s+\.align\s+\d+\s+\.b8\s+({NAME})\[\]")
+# Linking the maths library leaves a string behind. An instruction that used it would be refused for its operand.
+LEFTOVER = re.compile(r"\.global \.align 1 \.b8 _\$_str.*")
 REGISTERS = re.compile(r"\.reg\s+\.(?:pred|[bsuf](?:8|16|32|64))\s+(.*)", re.DOTALL)
 PIECE = re.compile(rf"\s*([{{}}]|{NAME}:(?!:)|[^;]+;?)")
 INSTRUCTION = re.compile(rf"(?:@(!?{NAME})\s+)?([a-z][\w.:]*)\s*(.*)", re.DOTALL)
@@ -104,7 +106,7 @@ def _add(source, scopes, line, piece):
         source.registers |= names
     elif shared := SHARED.fullmatch(piece):
         source.shared_names.add(shared[1])
-    else:
+    elif not LEFTOVER.fullmatch(piece):
         raise PtxError("unknown directive")
 
 

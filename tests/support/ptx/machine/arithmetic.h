@@ -7,7 +7,7 @@
 #include "state.h"
 
 // The names that an expression in the table may use. The compiler drops those that it does not.
-#define NAME_VALUES(type, first, second, third, fourth)            \
+#define NAME_VALUES(type, first, second, third, fourth)             \
     const u64 a = (first), b = (second), c = (third), d = (fourth); \
     const float x = to_float(a), y = to_float(b), z = to_float(c);  \
     const u64 bits = (type).bits;                                   \
@@ -19,14 +19,14 @@
 #define MAX(left, right) (LESS(left, right) ? (right) : (left))
 
 // Runs `body` for every lane, even an idle one, to set `values[lane]`. So it must not trap on garbage.
-#define COMPUTE(body)                                                                                          \
-    const Operand result = op->results[0];                                                                     \
-    const Operand from_a = op->sources[0], from_b = op->sources[1], from_c = op->sources[2];                   \
-    const Operand from_d = op->sources[3];                                                                     \
-    const Row *rows = warp->rows;                                                                              \
-    Row spare;                                                                                                 \
-    u64 *values = lanes == ALL_LANES ? warp->rows[result.row] : spare;                                         \
-    _Pragma("GCC ivdep") FOR_ALL_LANES(lane) { body; }                                                         \
+#define COMPUTE(body)                                                                        \
+    const Operand result = op->results[0];                                                   \
+    const Operand from_a = op->sources[0], from_b = op->sources[1], from_c = op->sources[2]; \
+    const Operand from_d = op->sources[3];                                                   \
+    const Row *rows = warp->rows;                                                            \
+    Row spare;                                                                               \
+    u64 *values = lanes == ALL_LANES ? warp->rows[result.row] : spare;                       \
+    _Pragma("GCC ivdep") FOR_ALL_LANES(lane) { body; }                                       \
     if (lanes != ALL_LANES) write_lanes(warp, result, spare, lanes)
 
 #define SOURCE(name) read_lane(rows, from_##name, lane)
@@ -35,12 +35,12 @@
     COMPUTE(NAME_VALUES(from_a, SOURCE(a), SOURCE(b), SOURCE(c), SOURCE(d)); values[lane] = (expression))
 
 // For the types that pack two values into a register.
-#define HALFWISE(expression)                                                                                        \
-    const Operand half = {.bits = op->results[0].bits / 2, .is_signed = op->results[0].is_signed};                  \
-    COMPUTE(u64 both = 0; for (int shift = 0; shift < result.bits; shift += half.bits) {                            \
-        NAME_VALUES(half, extend(SOURCE(a) >> shift, half), extend(SOURCE(b) >> shift, half),                       \
-                    extend(SOURCE(c) >> shift, half), 0);                                                           \
-        both |= ((expression) & low_bits(half.bits)) << shift;                                                      \
+#define HALFWISE(expression)                                                                       \
+    const Operand half = {.bits = op->results[0].bits / 2, .is_signed = op->results[0].is_signed}; \
+    COMPUTE(u64 both = 0; for (int shift = 0; shift < result.bits; shift += half.bits) {           \
+        NAME_VALUES(half, extend(SOURCE(a) >> shift, half), extend(SOURCE(b) >> shift, half),      \
+                    extend(SOURCE(c) >> shift, half), 0);                                          \
+        both |= ((expression) & low_bits(half.bits)) << shift;                                     \
     } values[lane] = both)
 
 // In PTX a long shift moves every bit out, where in C it is undefined.

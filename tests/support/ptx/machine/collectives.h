@@ -40,20 +40,20 @@ static bool gather_members(Warp *warp, const Instruction *op, Mask lanes) {
     write_lanes(warp, op->results[0], values, lanes)
 
 // Each set of members folds its values, with a as the total so far and b as the next.
-#define REDUCE(expression)                                                                     \
-    if (!gather_members(warp, op, lanes)) return;                                              \
-    const Operand source = op->sources[0];                                                     \
-    while (lanes) {                                                                            \
-        const Mask members = members_of(warp, op, __builtin_ctz(lanes));                       \
-        u64 total = read_lane(warp->rows, source, __builtin_ctz(members));                     \
-        FOR_LANES(lane, members & (members - 1)) {                                             \
-            NAME_VALUES(source, total, read_lane(warp->rows, source, lane), 0, 0);             \
-            total = (expression);                                                              \
-        }                                                                                      \
-        Row totals;                                                                            \
-        FOR_ALL_LANES(lane) totals[lane] = total;                                              \
-        write_lanes(warp, op->results[0], totals, members);                                    \
-        lanes &= ~members;                                                                     \
+#define REDUCE(expression)                                                         \
+    if (!gather_members(warp, op, lanes)) return;                                  \
+    const Operand source = op->sources[0];                                         \
+    while (lanes) {                                                                \
+        const Mask members = members_of(warp, op, __builtin_ctz(lanes));           \
+        u64 total = read_lane(warp->rows, source, __builtin_ctz(members));         \
+        FOR_LANES(lane, members & (members - 1)) {                                 \
+            NAME_VALUES(source, total, read_lane(warp->rows, source, lane), 0, 0); \
+            total = (expression);                                                  \
+        }                                                                          \
+        Row totals;                                                                \
+        FOR_ALL_LANES(lane) totals[lane] = total;                                  \
+        write_lanes(warp, op->results[0], totals, members);                        \
+        lanes &= ~members;                                                         \
     }
 
 static void ballot(Warp *warp, const Instruction *op, Mask lanes) {

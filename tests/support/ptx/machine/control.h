@@ -57,7 +57,8 @@ static void arrive(Warp *warp, Mask lanes) {
 
 // The warp may be waiting for another block or another process. It does not always stop, because a warp that rushes on
 // as soon as it sees a flag is the one that shows a race.
-static void give_way(Warp *warp) {
+static void give_way(Warp *warp, const Instruction *op) {
+    if (op->is_shared) return;
     if (random_below(warp->machine, 2)) {
         end_turn(warp);
         warp->block->turns_left = 0;

@@ -8,7 +8,7 @@
 #define ADDRESS_SPACE_END (1ull << 56)
 
 // PTX does not say which lane goes first when several write to one place.
-#define FOR_SHUFFLED_LANES(lane, mask)                                                                     \
+#define FOR_SHUFFLED_LANES(lane, mask)                                                            \
     for (u64 step = 0, scramble = random_below(warp->machine, LANES), lane; step < LANES; step++) \
         if (lane = step ^ scramble, (mask) >> lane & 1)
 
@@ -28,17 +28,17 @@ INLINE void *locate(Warp *warp, const Instruction *op, u64 lane, u64 size) {
 }
 
 // On x86 these orders cost nothing, so every access has them.
-#define LOAD_AS(Word)                                                                                   \
-    FOR_LANES(lane, lanes) {                                                                            \
-        const Word *words = locate(warp, op, lane, count * sizeof(Word));                               \
-        for (int n = 0; n < count; n++)                                                                 \
+#define LOAD_AS(Word)                                                                                    \
+    FOR_LANES(lane, lanes) {                                                                             \
+        const Word *words = locate(warp, op, lane, count * sizeof(Word));                                \
+        for (int n = 0; n < count; n++)                                                                  \
             rows[op->results[n].row][lane] = extend(__atomic_load_n(words + n, __ATOMIC_ACQUIRE), type); \
     }
 
-#define STORE_AS(Word)                                                                       \
-    FOR_SHUFFLED_LANES(lane, lanes) {                                                        \
-        Word *words = locate(warp, op, lane, count * sizeof(Word));                          \
-        for (int n = 0; n < count; n++)                                                      \
+#define STORE_AS(Word)                                                                         \
+    FOR_SHUFFLED_LANES(lane, lanes) {                                                          \
+        Word *words = locate(warp, op, lane, count * sizeof(Word));                            \
+        for (int n = 0; n < count; n++)                                                        \
             __atomic_store_n(words + n, rows[op->sources[2 + n].row][lane], __ATOMIC_RELEASE); \
     }
 
@@ -71,19 +71,19 @@ INLINE u64 compare_and_swap(void *place, u64 bits, u64 expected, u64 desired) {
     return __sync_val_compare_and_swap((u64 *)place, expected, desired);
 }
 
-#define ATOMIC(expression)                                                          \
-    const Operand type = op->sources[2];                                            \
-    FOR_SHUFFLED_LANES(lane, lanes) {                                               \
-        void *place = locate(warp, op, lane, type.bits / 8);                        \
-        u64 expected, found = 0;                                                    \
-        do {                                                                        \
-            expected = found;                                                       \
+#define ATOMIC(expression)                                                               \
+    const Operand type = op->sources[2];                                                 \
+    FOR_SHUFFLED_LANES(lane, lanes) {                                                    \
+        void *place = locate(warp, op, lane, type.bits / 8);                             \
+        u64 expected, found = 0;                                                         \
+        do {                                                                             \
+            expected = found;                                                            \
             NAME_VALUES(type, extend(expected, type), read_lane(warp->rows, type, lane), \
-                        read_lane(warp->rows, op->sources[3], lane), 0);            \
-            found = compare_and_swap(place, bits, expected, (expression));          \
-        } while (found != expected);                                                \
-        if (op->result_count) warp->rows[op->results[0].row][lane] = found;         \
-    }                                                                               \
+                        read_lane(warp->rows, op->sources[3], lane), 0);                 \
+            found = compare_and_swap(place, bits, expected, (expression));               \
+        } while (found != expected);                                                     \
+        if (op->result_count) warp->rows[op->results[0].row][lane] = found;              \
+    }                                                                                    \
     warp->accesses_left--
 
 static void fence(Warp *warp) {

@@ -7,7 +7,7 @@
 
 enum {
     FEW_RESIDENT = 4,        // enough for a race, and few enough to stay in the cache
-    STALL = 20000,           // instructions with no block ending, after which one more becomes resident
+    STALL = 20000,           // instructions with a poll but no block ending, after which one more becomes resident
     LONGEST_TURN = 1 << 16,  // instructions, so that even a loop with no access meets the budget
 };
 
@@ -124,7 +124,7 @@ __attribute__((noipa)) static void run_blocks(Machine *machine) {
     shuffle_blocks(machine);
     for (int count = 0; count < FEW_RESIDENT; count++) start_block(machine);
 
-    for (u64 last_start = 0; machine->resident_count;) {
+    for (u64 instructions_then = 0, polls_then = 0; machine->resident_count;) {
         Block **chosen = &machine->blocks[random_below(machine, machine->resident_count)], *block = *chosen;
         bool has_ended = advance_block(machine, block);
         if (has_ended) {
@@ -132,9 +132,9 @@ __attribute__((noipa)) static void run_blocks(Machine *machine) {
             machine->blocks[machine->resident_count] = block;
         }
         // The resident blocks may be waiting for one that a GPU would have started by now.
-        bool is_stalled = !has_ended && launch->instructions - last_start > STALL;
-        if (is_stalled || (has_ended && machine->resident_count < FEW_RESIDENT)) start_block(machine);
-        if (is_stalled || has_ended) last_start = launch->instructions;
+        bool is_stalled = !has_ended && machine->polls > polls_then && launch->instructions > instructions_then + STALL;
+        if (is_stalled || machine->resident_count < FEW_RESIDENT) start_block(machine);
+        if (is_stalled || has_ended) instructions_then = launch->instructions, polls_then = machine->polls;
     }
 }
 

@@ -79,7 +79,7 @@ struct Block {
 struct Machine {
     Launch *launch;
     u64 random_state;
-    u64 polls;
+    u64 polls;       // instructions that a warp could be using to wait
     int coarseness;  // a turn lasts up to 2 to this power of accesses
     u32 *order;      // of the blocks
     u64 block_count, started_count;
