@@ -39,6 +39,7 @@ def forced_ids(skew: float, layer: int, experts: int, top_k: int, ranks: int) ->
 def _install(folder: Path) -> None:
     from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter
 
+    from ultraep_kernels.stream import entry
     from ultraep_vllm.cpu.exchange import Exchange
     from ultraep_vllm.cpu.experts import TorchExperts
     from ultraep_vllm.executor.seams import wrap
@@ -71,8 +72,8 @@ def _install(folder: Path) -> None:
         (TorchExperts, "apply", "experts", time.perf_counter),
         (Exchange, "share", "waiting for the other ranks", time.perf_counter),
         (Balancer, "route", "count, plan, reroute", time.thread_time),
-        (Balancer, "_stream", "copies", time.thread_time),
-        (Balancer, "_record_and_predict", "record, predict", time.thread_time),
+        (entry, "stream_twin", "copies", time.thread_time),
+        (Balancer, "finish", "record, predict", time.thread_time),
     ]:
         wrap(owner, method, functools.partial(timed, name, clock))
 

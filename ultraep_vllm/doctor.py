@@ -5,6 +5,7 @@ import math
 import os
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from importlib import metadata
@@ -13,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessException, spawn
 
-from ultraep_kernels.stream import stream
+from ultraep_kernels.stream import REPAIR_PROGRAMS, Bank, bind_stream
 from ultraep_vllm.replay.hardware import MODELS, Model
 from ultraep_vllm.runtime.balancer import Balancer
 from ultraep_vllm.runtime.config import BalancerConfig
@@ -23,7 +24,7 @@ from ultraep_vllm.runtime.group import Group
 from ultraep_vllm.runtime.layout import Layout
 from ultraep_vllm.runtime.start import find_domain_size, start_balancers
 from ultraep_vllm.runtime.store import ExpertStore
-from ultraep_vllm.runtime.tuning import ExpertShape, seconds
+from ultraep_vllm.runtime.tuning import ExpertShape, product_seconds, seconds
 from ultraep_vllm.supported import SUPPORTED_VLLM
 
 _PACKAGES = ("ultraep-vllm", "vllm", "torch", "triton", "numba")
@@ -107,7 +108,8 @@ def _findings(group: Group, name: str) -> Iterator[str]:
     shape = ExpertShape(
         model.hidden, model.expert_weights, model.expert_bytes, torch.bfloat16, model.top_k, model.experts
     )
-    (balancer,) = start_balancers(store, shape, config, max_tokens=2**20)
+    shape = replace(shape, load_seconds=product_seconds(group, shape) / model.speed)
+    (balancer,) = start_balancers(store, shape, config, max_tokens=_TOKENS)
     yield "Self-check: passed"
     speeds = _link_speeds(store, model)
     (slowest, reader, owner), fastest = min(speeds), max(speeds)[0]
@@ -117,22 +119,25 @@ def _findings(group: Group, name: str) -> Iterator[str]:
 
 def _link_speeds(store: ExpertStore, model: Model) -> list[tuple[float, int, int]]:
     group, speeds = store.group, []
+    fill = bind_stream(store.addresses[0][0], Bank(group.size, _HOMES, group.device), rank=group.rank)
     for distance in range(1, store.domain_size):
         owners = store.neighbours(distance)
         wanted = (owners[:, None] * _HOMES + torch.arange(_HOMES)).to(group.device, torch.int32)
         group.barrier()
-        time = seconds(group, partial(stream, wanted, None, store.addresses[0][0], rank=group.rank))
+        time = seconds(group, partial(fill, wanted, REPAIR_PROGRAMS, None))
         speeds += group.gather((_HOMES * model.expert_bytes / time / 1e9, group.rank, int(owners[group.rank])))
     return speeds
 
 
 def _break_even(balancer: Balancer, name: str) -> Iterator[str]:
     group, tuning, model = balancer.group, balancer.tuning, MODELS[name]
-    tokens = max(_TOKENS, tuning.min_tokens)
-    ids = (torch.arange(tokens * model.top_k, device=group.device) % balancer.layout.experts).view(tokens, -1)
-    kernel_seconds = max(group.gather(seconds(group, lambda: balancer.route(0, ids))))
-    balancer.drain()
-    load_seconds = tuning.load_seconds / model.speed
+    ids = (torch.arange(_TOKENS * model.top_k, device=group.device) % balancer.layout.experts).view(_TOKENS, -1)
+
+    def layer() -> None:
+        balancer.route_by_plan(0, ids)
+        balancer.release(0)
+
+    kernel_seconds, load_seconds = max(group.gather(seconds(group, layer))), tuning.load_seconds
     yield (
         f"For {name}, measured: {tuning.copy_seconds * 1e6:,.0f} us a copy, {load_seconds * 1e6:,.3f} us a pair, "
         f"{kernel_seconds * 1e6:,.0f} us of kernels a layer"

@@ -13,8 +13,8 @@ def check_table(
         raise ValueError(f"{name} must be a contiguous {kind} {list(shape)} on {device}, got {describe(table)}")
 
 
-def check_plan(name: str, plan: Plan, positions: int, device: torch.device) -> None:
-    ranks, slots = plan.slot_expert.shape
+def check_plan(name: str, plan: Plan, ranks: int, positions: int, device: torch.device) -> None:
+    slots = plan.slot_expert.shape[-1]
     check_table(f"{name}.slot_expert", plan.slot_expert, (ranks, slots), device)
     check_table(f"{name}.slot_quota", plan.slot_quota, (ranks, slots), device)
     if positions % ranks:

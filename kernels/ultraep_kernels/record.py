@@ -1,7 +1,7 @@
-"""Add one batch of one layer to counters that stay on the device."""
+"""Add one batch, with all its layers, to counters that stay on the device."""
 
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Callable
+from functools import partial
 
 import numba
 import numpy as np
@@ -10,7 +10,10 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 
+from ultraep_kernels.arrival import is_last_to_arrive
 from ultraep_kernels.backend import Backend, uses_triton
+from ultraep_kernels.checks import check_table
+from ultraep_kernels.launch import Launch
 from ultraep_kernels.planner.search import RELAYED_ROUNDS
 from ultraep_kernels.tables import Plan
 
@@ -27,52 +30,95 @@ FIELDS = (
     "copy_rounds",
 )
 IMBALANCE_UNIT = 2**20  # imbalances are summed in fixed point
+WARPS = 8
 
 
-@dataclass(frozen=True)
 class Ledger:
-    """One layer's counters."""
+    """Every layer's counters. `shape` is layers, ranks, homes and slots."""
 
-    sums: torch.Tensor  # int64 [len(FIELDS) + 2 * positions + ranks]
-    recent: torch.Tensor  # int32 [capacity, positions + 3 * ranks * slots]: load, slot_expert, slot_quota, resident
-    history: torch.Tensor  # int32 [positions]: a moving average of the load, which predicts the next batch's
-
-    @classmethod
-    def empty(cls, shape: tuple[int, int, int], capacity: int, device: torch.device | str, *layers: int) -> Self:
-        """`shape` is ranks, homes and slots. With `layers`, one ledger for each along a new first axis."""
-        ranks, homes, slots = shape
-        positions = ranks * homes
-        return cls(
-            torch.zeros((*layers, len(FIELDS) + 2 * positions + ranks), dtype=torch.int64, device=device),
-            torch.zeros((*layers, capacity, positions + 3 * ranks * slots), dtype=torch.int32, device=device),
-            torch.zeros((*layers, positions), dtype=torch.int32, device=device),
-        )
+    def __init__(self, shape: tuple[int, int, int, int], capacity: int, device: torch.device | str) -> None:
+        layers, ranks, homes, slots = shape
+        positions, zeros = ranks * homes, partial(torch.zeros, device=device)
+        self.sums = zeros(layers, len(FIELDS) + 2 * positions + ranks, dtype=torch.int64)
+        # Batch n is in row n % capacity: its load, slot_expert, slot_quota, and what was prefetched. The row of the
+        # next batch holds nothing of use.
+        self.recent = zeros(layers, capacity, positions + 3 * ranks * slots, dtype=torch.int32)
+        self.progress = zeros(3, dtype=torch.int64)  # the batches; the programs done; whether any layer had load
+        self.history = zeros(layers, positions, dtype=torch.int32)  # a moving average of the load
+        # The load to prefetch for: the history, or none if the layer or the one before it had no load in this batch.
+        self.outlook = zeros(layers, positions, dtype=torch.int32)
 
 
-def record(
-    load: torch.Tensor, plan: Plan, resident: torch.Tensor, ledger: Ledger, backend: Backend | None = None
-) -> None:
-    """Batch number n goes to row `n % capacity` of `ledger.recent`. A batch with no load is not a batch."""
-    tensors = load, plan.slot_expert, plan.slot_quota, resident, ledger.sums, ledger.recent, ledger.history
+def bind_record(
+    load: torch.Tensor, plans: Plan, predicted: torch.Tensor, ledger: Ledger, backend: Backend | None = None
+) -> Callable[[], None]:
+    """Returns `record()`, which adds one batch to the ledger and then clears `load`.
+
+    load: int32 [layers, positions]. A layer with no load is not counted, nor is a batch with none.
+    plans: each layer's.
+    predicted: int32 [layers, ranks, slots], what was prefetched for each layer if the one before it had load.
+    """
+    (layers, ranks, slots), positions = predicted.shape, load.shape[-1]
+    check_table("load", load, tuple(ledger.history.shape), ledger.sums.device)
+    tables = {"slot_expert": plans.slot_expert, "slot_quota": plans.slot_quota, "predicted": predicted}
+    for name, table in tables.items():
+        check_table(name, table, (len(load), ranks, slots), load.device)
+    tables |= vars(ledger)
     if not uses_triton(load.device, backend):
-        _record_twin(*(tensor.numpy() for tensor in tensors))
-        return
-    ranks, slots = resident.shape
-    homes = len(load) // ranks
-    padded = (triton.next_power_of_2(size) for size in (ranks, homes, slots))
-    constants = ranks, homes, slots, *padded, len(FIELDS), IMBALANCE_UNIT, RELAYED_ROUNDS
-    record_kernel[(1,)](*tensors, len(ledger.recent), *constants, num_warps=8)
+        return partial(record_twin, load.numpy(), **{name: table.numpy() for name, table in tables.items()})
+    launch = Launch(
+        record_kernel,
+        WARPS,
+        **tables,
+        capacity=ledger.recent.shape[1],
+        RANKS=ranks,
+        HOMES=positions // ranks,
+        SLOTS=slots,
+        RANK_BLOCK=triton.next_power_of_2(ranks),
+        HOME_BLOCK=triton.next_power_of_2(positions // ranks),
+        SLOT_BLOCK=triton.next_power_of_2(slots),
+        FIELD_COUNT=len(FIELDS),
+        UNIT=IMBALANCE_UNIT,
+        RELAYED_ROUNDS=RELAYED_ROUNDS,
+    )
+    return partial(launch, (layers, 1, 1), None, load)
 
 
 @numba.njit(nogil=True, cache=True)
-def _record_twin(
+def record_twin(
+    loads: NDArray[np.int32],
+    slot_expert: NDArray[np.int32],
+    slot_quota: NDArray[np.int32],
+    predicted: NDArray[np.int32],
+    sums: NDArray[np.int64],
+    recent: NDArray[np.int32],
+    progress: NDArray[np.int64],
+    history: NDArray[np.int32],
+    outlook: NDArray[np.int32],
+) -> None:
+    nothing = np.full_like(predicted[0], -1)
+    for layer, load in enumerate(loads):
+        tables = nothing, np.zeros_like(nothing), nothing
+        outlook[layer] = 0
+        if load.any():
+            is_prefetched = layer > 0 and loads[layer - 1].any()
+            tables = slot_expert[layer], slot_quota[layer], predicted[layer] if is_prefetched else nothing
+            _add_layer(load, *tables, sums[layer])
+            history[layer] = (history[layer].astype(np.int64) + load + 1) // 2
+            outlook[layer] = history[layer] * is_prefetched
+        row = np.concatenate((load, tables[0].ravel(), tables[1].ravel(), tables[2].ravel()))
+        recent[layer, progress[0] % recent.shape[1]] = row
+    progress[0] += loads.any()
+    loads[:] = 0
+
+
+@numba.njit(nogil=True, cache=True)
+def _add_layer(
     load: NDArray[np.int32],
     slot_expert: NDArray[np.int32],
     slot_quota: NDArray[np.int32],
     resident: NDArray[np.int32],
     sums: NDArray[np.int64],
-    recent: NDArray[np.int32],
-    history: NDArray[np.int32],
 ) -> None:
     ranks, slots = resident.shape
     positions, homes = len(load), len(load) // ranks
@@ -80,8 +126,6 @@ def _record_twin(
     for position in range(positions):
         before[position // homes] += load[position]
     total = before.sum()
-    if total == 0:
-        return
     loads, shed, borrowed = len(FIELDS), len(FIELDS) + positions, len(FIELDS) + 2 * positions  # offsets in `sums`
     after, sent, received = before.copy(), np.zeros(ranks, np.int64), np.zeros(ranks, np.int64)
     moved = prefetches = 0
@@ -98,14 +142,7 @@ def _record_twin(
                 if position != resident[rank, slot]:
                     sent[position // homes] += 1
                     received[rank] += 1
-    row = recent[sums[0] % len(recent)]
-    for position in range(positions):
-        row[position] = load[position]
-        sums[loads + position] += load[position]
-        history[position] = (np.int64(history[position]) + load[position] + 1) // 2
-    for index, table in enumerate((slot_expert, slot_quota, resident)):
-        for cell in range(ranks * slots):
-            row[positions + index * ranks * slots + cell] = table[cell // slots, cell % slots]
+    sums[loads:shed] += load
     sums[0] += 1
     sums[1] += before.max() * ranks * IMBALANCE_UNIT // total
     sums[2] += after.max() * ranks * IMBALANCE_UNIT // total
@@ -117,15 +154,17 @@ def _record_twin(
     sums[8] += max(min(sent.max(), RELAYED_ROUNDS), received.max())
 
 
-@triton.jit(do_not_specialize=["capacity"])
+@triton.jit(do_not_specialize=["loads", "capacity"])
 def record_kernel(
-    load_ptr: tl.tensor,
-    slot_expert_ptr: tl.tensor,
-    slot_quota_ptr: tl.tensor,
-    resident_ptr: tl.tensor,
-    sums_ptr: tl.tensor,
-    recent_ptr: tl.tensor,
-    history_ptr: tl.tensor,
+    loads: tl.tensor,
+    slot_expert: tl.tensor,
+    slot_quota: tl.tensor,
+    predicted: tl.tensor,
+    sums: tl.tensor,
+    recent: tl.tensor,
+    progress: tl.tensor,
+    history: tl.tensor,
+    outlook: tl.tensor,
     capacity: tl.tensor,
     RANKS: tl.constexpr,
     HOMES: tl.constexpr,
@@ -137,48 +176,54 @@ def record_kernel(
     UNIT: tl.constexpr,
     RELAYED_ROUNDS: tl.constexpr,
 ) -> None:
+    """One program for each layer."""
     POSITIONS: tl.constexpr = RANKS * HOMES
     CELLS: tl.constexpr = RANKS * SLOTS
-    rank = tl.arange(0, RANK_BLOCK)
+    layer, batches, rank = tl.program_id(0), tl.load(progress), tl.arange(0, RANK_BLOCK)
     position = rank[:, None] * HOMES + tl.arange(0, HOME_BLOCK)[None, :]
     is_position = (rank[:, None] < RANKS) & (tl.arange(0, HOME_BLOCK)[None, :] < HOMES)
-    load = tl.load(load_ptr + position, mask=is_position, other=0)
+    own = layer * POSITIONS + position
+    load = tl.load(loads + own, mask=is_position, other=0)
     before = tl.sum(load, 1)
     total = tl.sum(before, 0).to(tl.int64)
+    is_prefetched = (total > 0) & (
+        tl.max(tl.load(loads + own - POSITIONS, mask=is_position & (layer > 0), other=0)) > 0
+    )
+
+    cell = rank[:, None] * SLOTS + tl.arange(0, SLOT_BLOCK)[None, :]
+    is_cell = (rank[:, None] < RANKS) & (tl.arange(0, SLOT_BLOCK)[None, :] < SLOTS)
+    expert = tl.load(slot_expert + layer * CELLS + cell, mask=is_cell & (total > 0), other=-1)
+    quota = tl.load(slot_quota + layer * CELLS + cell, mask=is_cell & (total > 0), other=0)
+    resident = tl.load(predicted + layer * CELLS + cell, mask=is_cell & is_prefetched, other=-1)
+    row = recent + (layer * capacity + batches % capacity) * (POSITIONS + 3 * CELLS)
+    tl.store(row + position, load, mask=is_position)
+    tl.store(row + POSITIONS + cell, expert, mask=is_cell)
+    tl.store(row + POSITIONS + CELLS + cell, quota, mask=is_cell)
+    tl.store(row + POSITIONS + 2 * CELLS + cell, resident, mask=is_cell)
+
+    sums += layer * (FIELD_COUNT + 2 * POSITIONS + RANKS)
+    average = ((tl.load(history + own, mask=is_position, other=0).to(tl.int64) + load + 1) // 2).to(tl.int32)
+    shed_earlier = tl.load(sums + FIELD_COUNT + POSITIONS + position, mask=is_position, other=0)
+    tl.debug_barrier()  # every thread has read these two before any changes them
+    tl.store(outlook + own, tl.where(is_prefetched, average, 0), mask=is_position)
     if total > 0:
-        cell = rank[:, None] * SLOTS + tl.arange(0, SLOT_BLOCK)[None, :]
-        is_cell = (rank[:, None] < RANKS) & (tl.arange(0, SLOT_BLOCK)[None, :] < SLOTS)
-        expert = tl.load(slot_expert_ptr + cell, mask=is_cell, other=-1)
-        quota = tl.load(slot_quota_ptr + cell, mask=is_cell, other=0)
-        resident = tl.load(resident_ptr + cell, mask=is_cell, other=-1)
+        tl.store(history + own, average, mask=is_position)
+        tl.store(progress + 2, 1)
         copied = (expert >= 0) & (expert != resident)
         borrowed = tl.sum(quota, 1)
         received = tl.sum(copied.to(tl.int32), 1)
-
-        shed_ptr = sums_ptr + FIELD_COUNT + POSITIONS + position
-        shed_earlier = tl.load(shed_ptr, mask=is_position, other=0)
-        batches = tl.load(sums_ptr)
-        tl.debug_barrier()  # every thread has read the sums before any adds to them
         # Integer additions commute, so the order of these atomics decides nothing.
-        tl.atomic_add(sums_ptr + FIELD_COUNT + POSITIONS + expert, quota.to(tl.int64), mask=expert >= 0)
+        tl.atomic_add(sums + FIELD_COUNT + POSITIONS + expert, quota.to(tl.int64), mask=expert >= 0)
         tl.debug_barrier()
-        shed = (tl.load(shed_ptr, mask=is_position, other=0, volatile=True) - shed_earlier).to(tl.int32)
+        shed = tl.load(sums + FIELD_COUNT + POSITIONS + position, mask=is_position, other=0, volatile=True)
         busiest_before = tl.max(before, 0).to(tl.int64)
-        busiest_after = tl.max(before + borrowed - tl.sum(shed, 1), 0).to(tl.int64)
+        busiest_after = tl.max(before + borrowed - tl.sum((shed - shed_earlier).to(tl.int32), 1), 0).to(tl.int64)
         sender = tl.reshape(tl.where(copied, expert // HOMES, 0), (RANK_BLOCK * SLOT_BLOCK,))
         sent = tl.histogram(sender, max(RANK_BLOCK, 64), mask=tl.reshape(copied, (RANK_BLOCK * SLOT_BLOCK,)))
-
-        row_ptr = recent_ptr + (batches % capacity) * (POSITIONS + 3 * CELLS)
-        tl.store(row_ptr + position, load, mask=is_position)
-        tl.store(row_ptr + POSITIONS + cell, expert, mask=is_cell)
-        tl.store(row_ptr + POSITIONS + CELLS + cell, quota, mask=is_cell)
-        tl.store(row_ptr + POSITIONS + 2 * CELLS + cell, resident, mask=is_cell)
-        history = (tl.load(history_ptr + position, mask=is_position, other=0).to(tl.int64) + load + 1) // 2
-        tl.debug_barrier()
-        tl.store(history_ptr + position, history.to(tl.int32), mask=is_position)
-        tl.atomic_add(sums_ptr + FIELD_COUNT + position, load.to(tl.int64), mask=is_position, sem="relaxed")
-        borrowed_ptr = sums_ptr + FIELD_COUNT + 2 * POSITIONS + rank
-        tl.atomic_add(borrowed_ptr, borrowed.to(tl.int64), mask=rank < RANKS, sem="relaxed")
+        tl.atomic_add(sums + FIELD_COUNT + position, load.to(tl.int64), mask=is_position, sem="relaxed")
+        tl.atomic_add(
+            sums + FIELD_COUNT + 2 * POSITIONS + rank, borrowed.to(tl.int64), mask=rank < RANKS, sem="relaxed"
+        )
 
         field = tl.arange(0, 16)
         added = (field == 0).to(tl.int64)
@@ -191,4 +236,9 @@ def record_kernel(
         added = tl.where(field == 7, tl.sum((resident >= 0).to(tl.int32)), added)
         rounds = tl.maximum(tl.minimum(tl.max(sent, 0), RELAYED_ROUNDS), tl.max(received, 0))
         added = tl.where(field == 8, rounds, added)
-        tl.atomic_add(sums_ptr + field, added, mask=field < FIELD_COUNT, sem="relaxed")
+        tl.atomic_add(sums + field, added, mask=field < FIELD_COUNT, sem="relaxed")
+
+    if is_last_to_arrive(progress + 1, tl.num_programs(0)):
+        tl.store(progress, batches + tl.atomic_xchg(progress + 2, 0, sem="relaxed"))
+        for each in range(tl.num_programs(0)):
+            tl.store(loads + each * POSITIONS + position, 0, mask=is_position)

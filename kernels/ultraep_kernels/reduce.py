@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ultraep_kernels.backend import Backend, uses_triton
 from ultraep_kernels.checks import check_rank, check_table
+from ultraep_kernels.launch import Launch, Stream
 from ultraep_kernels.raw import pointer_at
 
 TILE = 8192
@@ -17,7 +18,13 @@ WARPS = 8
 
 
 def reduce(
-    slot_expert: torch.Tensor, sources: torch.Tensor, *, out: torch.Tensor, rank: int, backend: Backend | None = None
+    slot_expert: torch.Tensor,
+    sources: torch.Tensor,
+    *,
+    out: torch.Tensor,
+    rank: int,
+    stream: Stream = None,
+    backend: Backend | None = None,
 ) -> None:
     """For each replica of an expert of `rank`, in the order of the plan's table, add its slot's row to its home's.
 
@@ -33,9 +40,9 @@ def reduce(
     if not uses_triton(out.device, backend):
         reduce_twin(slot_expert.numpy(), sources.numpy(), out.numpy(), rank)
         return
-    reduce_kernel[(min(PROGRAMS, triton.cdiv(width, TILE)),)](
-        slot_expert, sources, out, rank, RANKS=ranks, HOMES=homes, SLOTS=slots, WIDTH=width, TILE=TILE, num_warps=WARPS
-    )
+    sizes = {"RANKS": ranks, "HOMES": homes, "SLOTS": slots, "WIDTH": width, "TILE": TILE}
+    launch = Launch(reduce_kernel, WARPS, sources=sources, out=out, rank=rank, **sizes)
+    launch((min(PROGRAMS, -(-width // TILE)), 1, 1), stream, slot_expert)
 
 
 @njit(nogil=True, cache=True)

@@ -1,8 +1,14 @@
-"""Turn logical expert ids into physical ones: rank * (homes + slots) + index, homes first.
+"""Turn the router's expert ids into physical ones: rank * (homes + slots) + row, homes first.
 
-An expert's pairs are numbered in the order of `ids`. Its replicas take the lowest ordinals, each its quota, in the
-order of the plan's table, and its home takes the rest.
+An expert's pairs are numbered in the order of `ids`. Its replicas take the lowest numbers, each its quota, in the order
+of the plan's table, and its home takes the rest.
+
+A batch is *spread* if each rank sees only its own tokens. A rank that holds the expert then keeps as many of its own
+pairs as its quota allows, so that they need not travel. The pairs left over are numbered in rank order, and fill the
+room left over.
 """
+
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -12,224 +18,210 @@ from numba import njit
 from numpy.typing import NDArray
 
 from ultraep_kernels.backend import Backend, uses_triton
-from ultraep_kernels.checks import check_plan, describe
+from ultraep_kernels.checks import check_plan
 from ultraep_kernels.count import TILE, Tally
-from ultraep_kernels.pairs import NO_PADDING, check_pairs, read_pairs
+from ultraep_kernels.launch import Launch
+from ultraep_kernels.pairs import is_unpadded, read_positions
 from ultraep_kernels.tables import Plan
 
 WARPS = 4
-SPAN_LOADS_AT_ONCE = 4096
-HOME_TILE = 512
+LOADS_AT_ONCE = 4096  # counts that a program holds in registers while it adds up rows of them
 
 
-def reroute(
-    ids: torch.Tensor,
-    position: torch.Tensor,
-    tally: Tally,
-    plan: Plan,
-    *,
-    out: torch.Tensor,
-    is_padding: torch.Tensor | None = None,
-    bank: tuple[int, int] = (0, 1),
-    backend: Backend | None = None,
-) -> None:
-    """Write each pair's physical id to `out`, so that every replica gets exactly its quota.
+def bind_reroute(
+    position: torch.Tensor, tally: Tally, plan: Plan, *, bank: tuple[int, int] = (0, 1), backend: Backend | None = None
+) -> Callable[[torch.Tensor, torch.Tensor, torch.Tensor, bool], None]:
+    """Returns `reroute(ids, is_padding, out, is_spread)`, which gives every replica exactly its quota.
 
-    ids, position, is_padding: as given to `count`, which filled `tally`.
-    plan: for these ids. If it was made from several ranks' ids, `share` gives this rank's part.
-    out: the shape and dtype of `ids`, and may be `ids`. An invalid id gives -1; a padded row goes to the homes.
+    ids, is_padding, position: as given to `count`, which filled `tally`.
+    plan: for these ids; or, for a spread batch, for the load in `tally.summed`.
+    out: the shape and dtype of `ids`, and may be `ids`. An invalid id gives -1; a padded token goes to the homes.
     bank: if a rank has several banks of slots after its homes, the one that the plan is for, and how many there are.
     """
-    check_pairs(ids, position, is_padding)
-    _check_out(ids, out)
     tally.check(position)
-    positions = tally.load.shape[0]
-    ranks, slots = plan.slot_expert.shape
-    check_plan("plan", plan, positions, ids.device)
+    check_plan("plan", plan, tally.ranks, tally.positions, position.device)
     if not 0 <= bank[0] < bank[1]:
         raise ValueError(f"bank must be an index and a count above it, got {bank}")
-    homes = positions // ranks
+    ranks, slots = plan.slot_expert.shape
+    homes = tally.positions // ranks
     first_slot, rows = homes + bank[0] * slots, homes + bank[1] * slots
-    if not uses_triton(ids.device, backend):
-        reroute_twin(
-            ids.numpy(),
-            position.numpy(),
-            NO_PADDING if is_padding is None else is_padding.numpy(),
-            plan.slot_expert.numpy(),
-            plan.slot_quota.numpy(),
-            tally.cursors,
-            first_slot,
-            rows,
-            out.numpy(),
+    if not uses_triton(position.device, backend):
+        tables = [table.numpy() for table in (position, tally.summed, plan.slot_expert, plan.slot_quota)]
+        return lambda ids, is_padding, out, is_spread: reroute_twin(
+            ids.numpy(), is_padding.numpy(), out.numpy(), is_spread, *tables, tally.rank, first_slot, rows
         )
-        return
-    programs, span = tally.split(ids.numel())
-    bins = tally.span_load.shape[1]
-    reroute_kernel[(programs,)](
-        ids,
-        position,
-        is_padding,
-        tally.span_load,
-        plan.slot_expert,
-        plan.slot_quota,
-        out,
-        ids.numel(),
-        span,
-        position.shape[0],
+    launch = Launch(
+        reroute_kernel,
+        WARPS,
+        position=position,
+        span_load=tally.span_load,
+        summed=tally.summed,
+        slot_expert=plan.slot_expert,
+        slot_quota=plan.slot_quota,
+        experts=len(position),
+        rank=tally.rank,
+        first_slot=first_slot,
         RANKS=ranks,
         HOMES=homes,
         SLOTS=slots,
-        FIRST_SLOT=first_slot,
         ROWS=rows,
-        TOP_K=max(1, ids.shape[1]),
-        BINS=bins,
-        SPANS=SPAN_LOADS_AT_ONCE // bins,
+        BINS=tally.bins,
+        ROWS_AT_ONCE=LOADS_AT_ONCE // tally.bins,
         TILE=TILE,
-        num_warps=WARPS,
     )
 
+    def reroute(ids: torch.Tensor, is_padding: torch.Tensor, out: torch.Tensor, is_spread: bool) -> None:
+        tokens, top_k = ids.shape
+        grid, span = tally.split(tokens * top_k)
+        launch(grid, None, ids, is_padding, out, is_padding.numel(), tokens * top_k, top_k or 1, span, int(is_spread))
 
-def route_home(
-    ids: torch.Tensor,
-    position: torch.Tensor,
-    *,
-    homes: int,
-    slots: int,
-    out: torch.Tensor,
-    backend: Backend | None = None,
-) -> None:
-    """Write the physical id of each pair's home to `out`, for a batch that is not balanced. Invalid ids give -1."""
-    check_pairs(ids, position, None)
-    _check_out(ids, out)
-    if homes < 1 or slots < 0:
-        raise ValueError(f"a rank needs at least 1 home and 0 slots, got {homes} and {slots}")
-    if not uses_triton(ids.device, backend):
-        route_home_twin(ids.numpy(), position.numpy(), homes, slots, out.numpy())
-        return
-    route_home_kernel[(max(1, -(-ids.numel() // HOME_TILE)),)](
-        ids, position, out, ids.numel(), position.shape[0], HOMES=homes, SLOTS=slots, TILE=HOME_TILE
-    )
-
-
-def _check_out(ids: torch.Tensor, out: torch.Tensor) -> None:
-    if out.shape != ids.shape or out.dtype != ids.dtype or out.device != ids.device or not out.is_contiguous():
-        raise ValueError(f"out must be like ids, {describe(ids)}, got {describe(out)}")
+    return reroute
 
 
 @njit(nogil=True, cache=True)
 def reroute_twin(
     ids: NDArray[np.integer],
-    position: NDArray[np.int32],
     is_padding: NDArray[np.bool_],
+    out: NDArray[np.integer],
+    is_spread: bool,
+    position: NDArray[np.int32],
+    summed: NDArray[np.int32],
     slot_expert: NDArray[np.int32],
     slot_quota: NDArray[np.int32],
-    cursors: NDArray[np.int64],
+    rank: int,
     first_slot: int,
     rows: int,
-    out: NDArray[np.integer],
 ) -> None:
     ranks, slots = slot_expert.shape
-    held, quota = slot_expert.ravel(), slot_quota.ravel()
-    # For each position: the entry of the plan that is being filled, and the pairs that it has had.
-    filling, taken = cursors[0], cursors[1]
-    homes = len(filling) // ranks
-    filling[:] = len(held)
-    taken[:] = 0
-    for entry in range(len(held) - 1, -1, -1):
-        if 0 <= held[entry] < len(filling):
-            filling[held[entry]] = entry
+    positions, homes = summed.shape[1], summed.shape[1] // ranks
+    counts = summed * is_spread  # with no counts, no rank keeps a pair
+    home_id = np.arange(positions) // homes * rows + np.arange(positions) % homes
+    # For each position: the pairs that stay here, their physical id, and the pairs that earlier ranks have left over.
+    staying, own_id, earlier = np.zeros(positions, np.int64), home_id.copy(), counts[1 : 1 + rank].sum(0)
+    # Each position's replicas form a list, in the order of the table. `room` is what each has left over.
+    first, following, room = np.full(positions, -1), np.full(ranks * slots, -1), np.zeros(ranks * slots, np.int64)
+    for entry in range(ranks * slots - 1, -1, -1):
+        holder, slot = divmod(entry, slots)
+        at, quota = slot_expert[holder, slot], slot_quota[holder, slot]
+        if at >= 0:
+            kept = min(counts[1 + holder, at], quota)
+            first[at], following[entry], room[entry] = entry, first[at], quota - kept
+            counts[0, at] -= quota * is_spread
+            earlier[at] -= kept * (holder < rank)
+            if holder == rank:
+                staying[at], own_id[at] = kept, rank * rows + first_slot + slot
+    for at in range(positions):
+        kept = min(counts[1 + at // homes, at], counts[0, at])
+        earlier[at] -= kept * (at // homes < rank)
+        staying[at] += kept * (at // homes == rank)
 
-    for token in range(ids.shape[0]):
-        is_load = not (len(is_padding) and is_padding[token])
-        for choice in range(ids.shape[1]):
-            expert = ids[token, choice]
-            if not 0 <= expert < len(position):
-                out[token, choice] = -1
-                continue
-            at = position[expert]
-            entry = filling[at] if is_load else len(held)
-            while entry < len(held) and (held[entry] != at or taken[at] >= quota[entry]):
-                if held[entry] == at:
-                    taken[at] -= quota[entry]
-                entry += 1
-                filling[at] = entry
-            if entry < len(held):
-                taken[at] += 1
-                out[token, choice] = entry // slots * rows + first_slot + entry % slots
-            else:
-                out[token, choice] = at // homes * rows + at % homes
-
-
-@njit(nogil=True, cache=True)
-def route_home_twin(
-    ids: NDArray[np.integer], position: NDArray[np.int32], homes: int, slots: int, out: NDArray[np.integer]
-) -> None:
-    for token in range(ids.shape[0]):
-        for choice in range(ids.shape[1]):
-            expert = ids[token, choice]
-            if 0 <= expert < len(position):
-                out[token, choice] = position[expert] + position[expert] // homes * slots
-            else:
-                out[token, choice] = -1
+    for (token, choice), expert in np.ndenumerate(ids):
+        if not 0 <= expert < len(position):
+            out[token, choice] = -1
+            continue
+        at = position[expert]
+        out[token, choice] = home_id[at]
+        if token < len(is_padding) and is_padding[token]:
+            continue
+        if staying[at] > 0:
+            staying[at] -= 1
+            out[token, choice] = own_id[at]
+            continue
+        while first[at] >= 0 and earlier[at] >= room[first[at]]:
+            earlier[at] -= room[first[at]]
+            first[at] = following[first[at]]
+        earlier[at] += 1
+        if first[at] >= 0:
+            out[token, choice] = first[at] // slots * rows + first_slot + first[at] % slots
 
 
-@triton.jit(do_not_specialize=["ids", "is_padding", "out", "pairs", "span"])
+@triton.jit(
+    do_not_specialize=[
+        *("ids", "is_padding", "out", "marks", "pairs", "top_k", "span", "is_spread"),
+        *("position", "summed", "slot_expert", "slot_quota", "experts", "rank", "first_slot"),
+    ]
+)
 def reroute_kernel(
     ids: tl.tensor,
-    position: tl.tensor,
     is_padding: tl.tensor,
+    out: tl.tensor,
+    marks: tl.tensor,
+    pairs: tl.tensor,
+    top_k: tl.tensor,
+    span: tl.tensor,
+    is_spread: tl.tensor,
+    position: tl.tensor,
     span_load: tl.tensor,
+    summed: tl.tensor,
     slot_expert: tl.tensor,
     slot_quota: tl.tensor,
-    out: tl.tensor,
-    pairs: tl.tensor,
-    span: tl.tensor,
     experts: tl.tensor,
+    rank: tl.tensor,
+    first_slot: tl.tensor,
     RANKS: tl.constexpr,
     HOMES: tl.constexpr,
     SLOTS: tl.constexpr,
-    FIRST_SLOT: tl.constexpr,
     ROWS: tl.constexpr,
-    TOP_K: tl.constexpr,
     BINS: tl.constexpr,
-    SPANS: tl.constexpr,
+    ROWS_AT_ONCE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    program = tl.program_id(0)
-    bins = tl.arange(0, BINS)
-    lane = tl.arange(0, TILE)
-
-    earlier = tl.zeros([SPANS, BINS], tl.int32)
-    for first in range(0, program, SPANS):
-        row = first + tl.arange(0, SPANS)[:, None]
-        earlier += tl.load(span_load + row * BINS + bins[None, :], mask=row < program, other=0)
-    seen = tl.sum(earlier, 0)
+    POSITIONS: tl.constexpr = RANKS * HOMES
+    program, lane, by_rank = tl.program_id(0), tl.arange(0, TILE), summed + POSITIONS
+    seen = sum_rows(span_load, program, BINS, BINS, ROWS_AT_ONCE)
+    on_earlier_ranks = sum_rows(by_rank, rank * is_spread, POSITIONS, BINS, ROWS_AT_ONCE)
 
     for start in range(program * span, (program + 1) * span, TILE):
-        at, is_load = read_pairs(ids, position, is_padding, start + lane, pairs, experts, TOP_K)
+        at = read_positions(ids, position, start + lane, pairs, experts)
+        is_load = (at >= 0) & is_unpadded(is_padding, marks, (start + lane) // top_k)
         physical = tl.where(at >= 0, at // HOMES * ROWS + at % HOMES, -1)
-        key = tl.where(is_load, at, -2)  # matches no slot, not even an empty one
+        key, at = tl.where(is_load, at, -2), tl.maximum(at, 0)  # -2 matches no slot, not even an empty one
         same_before = (key[:, None] == key[None, :]) & (lane[:, None] < lane[None, :])
-        ordinal = tl.gather(seen, tl.maximum(at, 0), 0) + tl.sum(same_before.to(tl.int32), 0)
-        seen += tl.histogram(tl.maximum(at, 0), BINS, mask=is_load)
-        for entry in tl.range(RANKS * SLOTS, loop_unroll_factor=16):
-            matches = (key == tl.load(slot_expert + entry)) & (ordinal >= 0)
-            ordinal -= tl.where(matches, tl.load(slot_quota + entry), 0)
-            physical = tl.where(matches & (ordinal < 0), entry // SLOTS * ROWS + FIRST_SLOT + entry % SLOTS, physical)
+        number = tl.gather(seen, at, 0) + tl.sum(same_before.to(tl.int32), 0)
+        seen += tl.histogram(at, BINS, mask=is_load)
+
+        if is_spread != 0:
+            home_quota, earlier = tl.load(summed + at), tl.gather(on_earlier_ranks, at, 0)
+            staying, own_id = tl.zeros_like(at), physical
+            for entry in tl.range(RANKS * SLOTS, loop_unroll_factor=4):
+                holder, matches = entry // SLOTS, key == tl.load(slot_expert + entry)
+                quota = tl.where(matches, tl.load(slot_quota + entry), 0)
+                kept = tl.minimum(tl.load(by_rank + holder * POSITIONS + at, mask=matches, other=0), quota)
+                home_quota -= quota
+                earlier -= tl.where(holder < rank, kept, 0)
+                staying += tl.where(holder == rank, kept, 0)
+                own_id = tl.where(matches & (holder == rank), rank * ROWS + first_slot + entry % SLOTS, own_id)
+            kept = tl.minimum(tl.load(by_rank + at // HOMES * POSITIONS + at), home_quota)
+            earlier -= tl.where(at // HOMES < rank, kept, 0)
+            staying += tl.where(at // HOMES == rank, kept, 0)
+            physical = tl.where(number < staying, own_id, physical)
+            number = tl.where(number < staying, -1, number - staying + earlier)
+
+            for entry in tl.range(RANKS * SLOTS, loop_unroll_factor=4):
+                matches = (key == tl.load(slot_expert + entry)) & (number >= 0)
+                held = tl.load(by_rank + entry // SLOTS * POSITIONS + at, mask=matches, other=0)
+                number -= tl.where(matches, tl.maximum(tl.load(slot_quota + entry) - held, 0), 0)
+                physical = tl.where(
+                    matches & (number < 0), entry // SLOTS * ROWS + first_slot + entry % SLOTS, physical
+                )
+        else:
+            for entry in tl.range(RANKS * SLOTS, loop_unroll_factor=16):
+                matches = (key == tl.load(slot_expert + entry)) & (number >= 0)
+                number -= tl.where(matches, tl.load(slot_quota + entry), 0)
+                physical = tl.where(
+                    matches & (number < 0), entry // SLOTS * ROWS + first_slot + entry % SLOTS, physical
+                )
         tl.store(out + start + lane, physical, mask=start + lane < pairs)
 
 
-@triton.jit(do_not_specialize=["ids", "out", "pairs"])
-def route_home_kernel(
-    ids: tl.tensor,
-    position: tl.tensor,
-    out: tl.tensor,
-    pairs: tl.tensor,
-    experts: tl.tensor,
-    HOMES: tl.constexpr,
-    SLOTS: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    pair = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    at, _ = read_pairs(ids, position, None, pair, pairs, experts, 1)
-    tl.store(out + pair, tl.where(at >= 0, at + at // HOMES * SLOTS, -1), mask=pair < pairs)
+@triton.jit
+def sum_rows(
+    table: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, BINS: tl.constexpr, AT_ONCE: tl.constexpr
+) -> tl.tensor:
+    """The sum of a table's first `rows`, padded to BINS."""
+    column = tl.arange(0, BINS)[None, :]
+    sums = tl.zeros([AT_ONCE, BINS], tl.int32)
+    for first in range(0, rows, AT_ONCE):
+        row = first + tl.arange(0, AT_ONCE)[:, None]
+        sums += tl.load(table + row * WIDTH + column, mask=(row < rows) & (column < WIDTH), other=0)
+    return tl.sum(sums, 0)

@@ -9,7 +9,7 @@ import torch
 from tests.executor.layers import EXPERTS, build, loading_for, vllm_rank
 from tests.support.ranks import run_ranks
 from tests.support.serving import tiny
-from ultraep_kernels.stream import stream
+from ultraep_kernels.stream import bind_stream
 from ultraep_vllm.runtime.errors import BalancerError
 
 
@@ -70,7 +70,8 @@ def check_scheme(config, group, backend, quantization):
     store.connect(relay=False, timeout=60)
     for number, layer in enumerate(layers):
         store.poison(number)
-        stream(torch.tensor([[-1, 6], [-1, 2]], dtype=torch.int32), None, store.addresses[0][number], rank=group.rank)
+        fill = bind_stream(store.addresses[0][number], store.banks[0], rank=group.rank)
+        fill(torch.tensor([[-1, 6], [-1, 2]], dtype=torch.int32), 1, None)
         tensors = [
             each for each in reachable_tensors(layer) if each.shape != (2 * store.layout.rows,)
         ]  # but the id map

@@ -78,14 +78,16 @@ def test_allowed(usual, backend):
     ],
 )
 def test_the_default_slots_fit_the_backend(backend, experts, ranks, slots):
-    assert all2all.fitted(Layout.linear(experts, ranks), backend, may_change_slots=True).slots == slots
+    assert all2all.fitted(Layout.linear(experts, ranks), backend, "TritonExperts", may_change_slots=True).slots == slots
 
 
 def test_slots_past_a_backends_limit_are_refused():
     with pytest.raises(BalancerError, match=r"at most 128 experts a rank.*set 'slots' to 2"):
-        all2all.fitted(Layout.linear(252, 2, slots=4), "deepep_high_throughput", may_change_slots=False)
+        all2all.fitted(
+            Layout.linear(252, 2, slots=4), "deepep_high_throughput", "TritonExperts", may_change_slots=False
+        )
     with pytest.raises(BalancerError, match="use more ranks"):
-        all2all.fitted(Layout.linear(256, 2), "deepep_high_throughput", may_change_slots=True)
+        all2all.fitted(Layout.linear(256, 2), "deepep_high_throughput", "TritonExperts", may_change_slots=True)
 
 
 def test_another_vllm_is_refused():

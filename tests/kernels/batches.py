@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from ultraep_kernels import Plan
-from ultraep_kernels.count import Tally, count
-from ultraep_kernels.reroute import reroute
+from ultraep_kernels.count import Tally, bind_count
+from ultraep_kernels.reroute import bind_reroute
 
 
 def on_each_backend(device):
@@ -47,8 +47,8 @@ class Batch:
         return np.bincount(self.at[self.is_load], minlength=self.positions).astype(np.int32)
 
     def tensors(self, device):
-        arrays = self.ids, self.position, self.is_padding
-        return [None if array is None else torch.tensor(array, device=device) for array in arrays]
+        is_padding = np.zeros(0, bool) if self.is_padding is None else self.is_padding
+        return [torch.tensor(array, device=device) for array in (self.ids, self.position, is_padding)]
 
     def expected_ids(self, plan):
         ranks, slots = plan.slot_expert.shape
@@ -61,14 +61,16 @@ class Batch:
             waiting[taken] = -2
         return physical
 
-    def rerouted(self, plan, backend, device, tally=None):
-        """The load from `count`, and the physical ids from `reroute`."""
+    def rerouted(self, plan, backend, device, tally=None, counts=None):
+        """The load from `count`, and the physical ids from `reroute`. A spread batch has all ranks' `counts`."""
         ids, position, is_padding = self.tensors(device)
-        tally = tally or Tally.empty(self.positions, ids.numel(), device)
+        tally = tally or Tally(self.positions, 0, len(plan.slot_expert), ids.numel(), device)
         out = torch.full_like(ids, -7)
-        count(ids, position, out=tally, is_padding=is_padding, backend=backend)
-        reroute(ids, position, tally, moved(plan, device), out=out, is_padding=is_padding, backend=backend)
-        return tally.load.cpu().numpy(), out.cpu().numpy()
+        bind_count(position, tally, backend)(ids, is_padding)
+        if counts is not None:
+            tally.summed.copy_(torch.tensor(np.vstack([counts.sum(0), counts])))
+        bind_reroute(position, tally, moved(plan, device), backend=backend)(ids, is_padding, out, counts is not None)
+        return tally.counts[0].cpu().numpy(), out.cpu().numpy()
 
 
 def random_position(random, experts, positions):

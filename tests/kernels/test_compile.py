@@ -8,33 +8,33 @@ import torch
 import ultraep_kernels
 from tests.support.compile import TARGETS, compile_launches, kernels_in
 from ultraep_kernels import Plan, plan
-from ultraep_kernels.count import Tally, count
-from ultraep_kernels.record import Ledger, record
+from ultraep_kernels.count import Tally, bind_count
+from ultraep_kernels.planner import bind_plan, bind_plans
+from ultraep_kernels.record import Ledger, bind_record
 from ultraep_kernels.reduce import reduce
-from ultraep_kernels.reroute import reroute, route_home
-from ultraep_kernels.share import share
-from ultraep_kernels.stream import Addresses, Relay, stream
+from ultraep_kernels.reroute import bind_reroute
+from ultraep_kernels.route_home import bind_route_home
+from ultraep_kernels.stream import Addresses, Bank, bind_stream
 
 
 def launch():
     triton = {"backend": "triton"}
     for ranks, homes, slots in [(64, 4, 2), (8, 32, 4)]:
         ids, position = torch.zeros(8192, 8, dtype=torch.int64), torch.arange(ranks * homes).int()
-        tally, planned = Tally.empty(len(position), ids.numel(), "cpu"), Plan.empty(ranks, slots)
-        resident, is_padding = planned.slot_expert.clone(), torch.zeros(8192, dtype=torch.bool)
-        count(ids, position, out=tally, is_padding=is_padding, **triton)
-        plan(tally.load, ranks=ranks, slots=slots, **triton)
-        plan(tally.load, ranks=ranks, slots=slots, copy_cost=1600, resident=resident, **triton)
-        share(tally.load.repeat(ranks, 1), planned, rank=1, out=Plan.empty(ranks, slots), **triton)
-        reroute(ids, position, tally, planned, out=ids, is_padding=is_padding, **triton)
-        route_home(ids, position, homes=homes, slots=slots, out=ids, **triton)
-        record(tally.load, planned, resident, Ledger.empty((ranks, homes, slots), 8, "cpu"), **triton)
+        tally, plans = Tally(len(position), 1, ranks, ids.numel(), "cpu"), Plan.empty(ranks, slots, "cpu", 2)
+        planned, is_padding, loads = plans.of_layer(0), torch.zeros(8192, dtype=torch.bool), tally.summed[:2]
+        bind_count(position, tally, **triton)(ids, is_padding)
+        plan(loads[0], ranks=ranks, slots=slots, **triton)
+        bind_plan(len(position), planned, 1600, ranks, planned.slot_expert, out_load=loads[1], **triton)(loads[0])
+        bind_plans(loads, plans, 1600, ranks, **triton)()
+        bind_reroute(position, tally, planned, **triton)(ids, is_padding, ids, True)
+        bind_route_home(position, homes=homes, slots=slots, calls=ids[0, :1], **triton)(ids, ids)
+        bind_record(loads, plans, plans.slot_expert, Ledger((2, ranks, homes, slots), 8, "cpu"), **triton)()
     table = torch.zeros(ranks, 4, dtype=torch.int64)
-    reduce(resident, table[:, 0].clone(), out=torch.zeros(homes, 2**16), rank=1, **triton)
-    for relay in (None, Relay(table[:, 0].clone())):
-        stream(
-            planned.slot_expert, resident, Addresses(table, table, (2**24,) * 4, homes), rank=1, relay=relay, **triton
-        )
+    reduce(planned.slot_expert, table[:, 0].clone(), out=torch.zeros(homes, 2**16), rank=1, **triton)
+    for flags in (None, table[:, 0].clone()):
+        addresses, bank = Addresses(table, table, (2**24,) * 4, homes), Bank(ranks, slots, "cpu", flags)
+        bind_stream(addresses, bank, rank=1, layer=3, **triton)(planned.slot_expert, 16, None)
 
 
 @pytest.fixture(scope="module")
@@ -52,5 +52,10 @@ def test_no_kernel_spills(compiled):
 
 
 def test_the_copies_move_128_bits_at_a_time(compiled):
-    copies = [kernel for kernel in compiled if kernel.name in ("stream_kernel", "relay_kernel", "reduce_kernel")]
+    copies = [kernel for kernel in compiled if kernel.name in ("stream_kernel", "reduce_kernel")]
     assert [kernel.has_128_bit_loads_and_stores() for kernel in copies] == [True] * 3 * len(TARGETS)
+
+
+def test_the_relay_has_a_system_wide_fence_on_nvidia(compiled):
+    fenced = [kernel.target for kernel in compiled if "fence.acq_rel.sys" in kernel.assembly]
+    assert fenced == ["sm_90", "sm_100"]

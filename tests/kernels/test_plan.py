@@ -3,7 +3,9 @@ import pytest
 import torch
 
 from benchmarks.scoring import moves_of, score
+from tests.kernels.batches import on_each_backend
 from ultraep_kernels import Plan, plan
+from ultraep_kernels.planner import bind_plans
 
 # experts, ranks, slots, domain size
 SHAPES = [(8, 2, 2, 2), (12, 4, 1, 4), (60, 8, 4, 8), (3, 5, 2, 5), (36, 6, 3, 3), (64, 4, 8, 4), (20, 8, 2, 1)]
@@ -84,15 +86,30 @@ def assert_kernel_equals_twin(shape, count, device):
         assert out.slot_quota.tolist() == expected.slot_quota.tolist()
 
 
-@pytest.mark.parametrize("shape", SHAPES[:-1])
+@pytest.mark.parametrize("shape", SHAPES)
 def test_kernel_equals_twin(shape, device):
-    assert_kernel_equals_twin(shape, 240 if device.type == "cuda" else 5, device)
+    assert_kernel_equals_twin(shape, 240 if device.type == "cuda" else 60, device)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("shape", SHAPES[-1:] + LARGE)
+@pytest.mark.parametrize("shape", LARGE)
 def test_kernel_equals_twin_at_full_size(shape, device):
-    assert_kernel_equals_twin(shape, 120, device)
+    """The last two shapes take several warps for each attempt."""
+    assert_kernel_equals_twin(shape, 120 if device.type == "cuda" else 8 if shape in LARGE[:3] else 2, device)
+
+
+@pytest.mark.parametrize("shape", [SHAPES[2], SHAPES[4], LARGE[1], LARGE[4]])
+def test_all_layers_at_once_get_the_plans_that_each_would_alone(shape, device):
+    _, ranks, slots, domain_size = shape
+    loads = torch.stack([load for load, _ in cases(shape, 5)])
+    expected = [plan(load, ranks=ranks, slots=slots, copy_cost=40, domain_size=domain_size) for load in loads]
+    for backend, place in on_each_backend(device):
+        out = Plan.empty(ranks, slots, place, len(loads))
+        plan_all = bind_plans(loads.to(place), out, 40, domain_size, backend)
+        for _ in range(2):  # the second launch needs the first to have left its scratch clean
+            out.slot_quota.fill_(7)
+            plan_all()
+            assert out.slot_expert.tolist() == [each.slot_expert.tolist() for each in expected]
+            assert out.slot_quota.tolist() == [each.slot_quota.tolist() for each in expected]
 
 
 @pytest.mark.parametrize(

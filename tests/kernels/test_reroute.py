@@ -4,8 +4,9 @@ import torch
 
 from tests.kernels.batches import Batch, on_each_backend, random_plan, random_position, realised
 from ultraep_kernels import Plan
-from ultraep_kernels.count import MAX_POSITIONS, Tally, count
-from ultraep_kernels.reroute import reroute, route_home
+from ultraep_kernels.count import MAX_POSITIONS, Tally, bind_count
+from ultraep_kernels.reroute import bind_reroute
+from ultraep_kernels.route_home import bind_route_home
 
 
 def table(rows):
@@ -36,7 +37,7 @@ def test_kernel_and_twin_equal_the_reference(device, ranks, homes, slots, expert
     random = np.random.default_rng(ranks * homes)
     position = random_position(random, experts, ranks * homes)
     # One tally for all batches, and too small for the largest, so that a program takes several tiles.
-    tallies = {backend: Tally.empty(ranks * homes, 600, place) for backend, place in on_each_backend(device)}
+    tallies = {backend: Tally(ranks * homes, 1, ranks, 600, place) for backend, place in on_each_backend(device)}
     for tokens in (1500 // top_k, 0, 1, 512 // top_k, 33):
         batch = Batch.random(random, tokens, top_k, position, ranks * homes, dtype=dtype, messy=messy)
         plan = random_plan(random, batch.load, ranks, slots)
@@ -63,12 +64,12 @@ def test_ids_can_be_rerouted_in_place_from_an_unaligned_start(device):
     batch = Batch.random(random, 200, 3, np.arange(8, dtype=np.int32), 8, messy=False)
     plan = random_plan(random, batch.load, 4, 2)
     for backend, place in on_each_backend(device):
-        ids, position, _ = batch.tensors(place)
+        ids, position, no_padding = batch.tensors(place)
         fenced = torch.nn.functional.pad(ids, (0, 0, 1, 1), value=5)
-        ids, tally = fenced[1:-1], Tally.empty(8, 600, place)
-        count(ids, position, out=tally, backend=backend)
+        ids, tally = fenced[1:-1], Tally(8, 0, 4, 600, place)
+        bind_count(position, tally, backend)(ids, no_padding)
         on_place = Plan(plan.slot_expert.to(place), plan.slot_quota.to(place))
-        reroute(ids, position, tally, on_place, out=ids, backend=backend)
+        bind_reroute(position, tally, on_place, backend=backend)(ids, no_padding, ids, False)
         assert fenced.tolist() == [[5] * 3, *batch.expected_ids(plan).tolist(), [5] * 3]
 
 
@@ -79,59 +80,56 @@ def test_routing_home_is_rerouting_with_the_empty_plan(device, tokens, dtype):
     batch = Batch.random(random, tokens, 4, random_position(random, 60, 64), 64, dtype=dtype)
     for backend, place in on_each_backend(device):
         ids, position, _ = batch.tensors(place)
-        route_home(ids, position, homes=8, slots=3, out=ids, backend=backend)
+        calls = torch.tensor([5], device=place)
+        bind_route_home(position, homes=8, slots=3, calls=calls, backend=backend)(ids, ids)
+        assert calls == 6
         np.testing.assert_array_equal(ids.cpu(), batch.expected_ids(Plan.empty(8, 3)), backend)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("tokens", "ranks", "homes", "slots"), [(8192, 64, 4, 2), (70_001, 256, 8, 8), (9000, 8, 32, 4)]
-)
-def test_a_graph_replays_with_other_routing(tokens, ranks, homes, slots):
+@pytest.mark.parametrize(("tokens", "ranks", "homes", "slots"), [(8192, 64, 4, 2), (5001, 256, 8, 8), (9000, 8, 32, 4)])
+def test_a_graph_replays_with_other_routing(device, tokens, ranks, homes, slots):
     random, positions = np.random.default_rng(tokens), ranks * homes
     first = Batch.random(random, tokens, 8, random_position(random, positions, positions), positions)
-    (ids, position, is_padding), plan = first.tensors("cuda"), Plan.empty(ranks, slots, "cuda")
-    tally, out, graph = Tally.empty(positions, ids.numel(), "cuda"), torch.empty_like(ids), torch.cuda.CUDAGraph()
+    (ids, position, is_padding), plan = first.tensors(device), Plan.empty(ranks, slots, device)
+    tally, out, graph = Tally(positions, 0, ranks, ids.numel(), device), torch.empty_like(ids), torch.cuda.CUDAGraph()
+    count, reroute = bind_count(position, tally, "triton"), bind_reroute(position, tally, plan, backend="triton")
 
     def step():
-        count(ids, position, out=tally, is_padding=is_padding)
-        reroute(ids, position, tally, plan, out=out, is_padding=is_padding)
+        count(ids, is_padding)
+        reroute(ids, is_padding, out, False)
 
     step()
     with torch.cuda.graph(graph):
         step()
-    for _ in range(3):
+    for _ in range(2):
         batch = Batch.random(random, tokens, 8, first.position, positions)
         planned = random_plan(random, batch.load, ranks, slots)
-        fresh = *batch.tensors("cuda"), planned.slot_expert, planned.slot_quota
+        fresh = *batch.tensors(device), planned.slot_expert, planned.slot_quota
         for captured, value in zip((ids, position, is_padding, plan.slot_expert, plan.slot_quota), fresh, strict=True):
             captured.copy_(value)
-        for _ in range(100):
+        for _ in range(100 if device.type == "cuda" else 1):
             graph.replay()
-        np.testing.assert_array_equal(tally.load.cpu(), batch.load)
+        np.testing.assert_array_equal(tally.counts[0].cpu(), batch.load)
         np.testing.assert_array_equal(out.cpu(), batch.expected_ids(planned))
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"ids": torch.zeros(4, 2)}, "int32 or int64"),
-        ({"ids": torch.zeros(2, 4, dtype=torch.int32).T}, "got a strided"),
         ({"position": torch.arange(4)}, "position must be a contiguous int32"),
-        ({"position": table(range(5))}, "4 positions .* 5 experts"),
-        ({"is_padding": torch.zeros(3, dtype=torch.bool)}, r"at least \[4\]"),
-        ({"out": torch.zeros(4, 2, dtype=torch.int64)}, "out must be like ids"),
-        ({"plan": Plan.empty(3, 1)}, "do not divide"),
+        ({"position": table(range(5))}, "4 positions, but there are 5 experts"),
+        ({"plan": Plan.empty(3, 1)}, r"must be a contiguous int32 \[2, 1\]"),
+        ({"tally": Tally(4, 0, 3, 8, "cpu"), "plan": Plan.empty(3, 1)}, "do not divide"),
+        ({"bank": (2, 2)}, "bank must be an index"),
         ({"backend": "cuda"}, "'triton' or 'twin'"),
     ],
 )
 def test_bad_arguments_are_refused(change, message):
-    ids = torch.zeros(4, 2, dtype=torch.int32)
-    good = {"ids": ids, "position": table(range(4)), "tally": Tally.empty(4, 8, "cpu"), "plan": Plan.empty(2, 1)}
+    good = {"position": table(range(4)), "tally": Tally(4, 0, 2, 8, "cpu"), "plan": Plan.empty(2, 1)}
     with pytest.raises(ValueError, match=message):
-        reroute(**good | {"out": ids} | change)
+        bind_reroute(**good | change)
 
 
 def test_too_many_experts_are_refused():
     with pytest.raises(ValueError, match=f"1 to {MAX_POSITIONS}"):
-        Tally.empty(MAX_POSITIONS + 1, 8, "cpu")
+        Tally(MAX_POSITIONS + 1, 0, 1, 8, "cpu")

@@ -1,4 +1,3 @@
-import math
 import random
 import time
 
@@ -7,8 +6,9 @@ import pytest
 import torch
 
 from tests.kernels.batches import on_each_backend
+from tests.support import gpu
 from tests.support.ranks import run_ranks
-from ultraep_kernels.stream import Addresses, Relay, stream
+from ultraep_kernels.stream import Addresses, Bank, bind_stream
 from ultraep_vllm.runtime.layout import Layout
 from ultraep_vllm.runtime.store import ExpertStore
 
@@ -16,21 +16,21 @@ from ultraep_vllm.runtime.store import ExpertStore
 class Ranks:
     """Every rank's rows in one process. The sizes cover whole tiles, a part of one, and an unaligned row."""
 
-    def __init__(self, ranks, device, sizes=(2 * 65536 + 48, 4096, 7), homes=2, slots=2):
-        self.homes, self.device = homes, device
+    def __init__(self, ranks, backend, device, *, relay=False, sizes=(2 * 65536 + 48, 4096, 7), homes=2, slots=2):
+        self.homes, self.backend, self.device = homes, backend, device
         self.tensors = [
             torch.randint(256, (ranks, homes + slots, size), dtype=torch.uint8).to(device) for size in sizes
         ]
         self.original = [tensor.clone() for tensor in self.tensors]
         tables = ([[t[rank, row].data_ptr() for t in self.tensors] for rank in range(ranks)] for row in (0, homes))
         self.addresses = Addresses(*(torch.tensor(table, device=device) for table in tables), sizes, homes)
-        self.flags = torch.zeros(ranks, Relay.flag_bytes(slots), dtype=torch.uint8, device=device)
+        self.flags = torch.zeros(ranks, Bank.flag_bytes(slots), dtype=torch.uint8, device=device)
+        flags = torch.tensor([row.data_ptr() for row in self.flags], device=device) if relay else None
+        self.banks = [Bank(ranks, slots, device, flags) for _ in range(ranks)]
 
-    def relay(self, **settings):
-        return Relay(torch.tensor([row.data_ptr() for row in self.flags], device=self.device), **settings)
-
-    def table(self, rows):
-        return torch.tensor(rows, dtype=torch.int32, device=self.device)
+    def fill(self, rank, wanted, programs=2, **settings):
+        fill = bind_stream(self.addresses, self.banks[rank], rank=rank, backend=self.backend, **settings)
+        fill(torch.tensor(wanted, dtype=torch.int32, device=self.device), programs, None)
 
     def assert_holds(self, replicas):
         """These (rank, slot, position) are filled, and no other byte has changed."""
@@ -40,74 +40,109 @@ class Ranks:
                 expected[rank, self.homes + slot] = original[divmod(position, self.homes)]
             assert torch.equal(tensor, expected)
 
+    def restore(self):
+        for tensor, original in zip(self.tensors, self.original, strict=True):
+            tensor.copy_(original)
 
-@pytest.mark.parametrize("programs", [1, 3, None])
-def test_only_missing_replicas_are_copied(device, programs):
+
+@pytest.mark.parametrize("relay", [False, True])
+@pytest.mark.parametrize("programs", [1, 3, 64])
+def test_only_missing_replicas_are_copied(device, programs, relay):
+    earlier, wanted = [[2, 7], [4, 0], [-1, -1], [-1, -1]], [[7, 2], [-1, 0], [1, 99], [6, 5]]
     for backend, place in on_each_backend(device):
-        ranks = Ranks(4, place)
-        wanted, resident = (
-            ranks.table([[7, 2], [-1, 0], [1, 99], [0, 1]]),
-            ranks.table([[2, 7], [4, 0], [-1, -1], [-1, -1]]),
-        )
-        for rank in range(3):
-            stream(wanted, resident, ranks.addresses, rank=rank, programs=programs, backend=backend)
-        ranks.assert_holds([(0, 0, 7), (0, 1, 2), (2, 0, 1)])
+        ranks = Ranks(4, backend, place, relay=relay)
+
+        def copied_by(table, layer, ranks=ranks):
+            ranks.restore()
+            for rank in range(3):
+                ranks.fill(rank, table, programs, layer=layer)
+            return ranks
+
+        copied_by(earlier, 3).assert_holds([(0, 0, 2), (0, 1, 7), (1, 0, 4), (1, 1, 0)])
+        copied_by(wanted, 3).assert_holds([(0, 0, 7), (0, 1, 2), (2, 0, 1)])
+        copied_by(wanted, 3).assert_holds([])
+        everything = [(0, 0, 7), (0, 1, 2), (1, 1, 0), (2, 0, 1)]
+        for layer in (0, None, None, 0):  # another layer's expert of the same number is another expert
+            copied_by(wanted, layer).assert_holds(everything)
 
 
 def test_a_relay_gives_up_on_a_late_peer_and_names_it(device):
     """The ranks run one after another here, so each finds the earlier ones ready and the later ones late."""
+    wanted = [[-1, 3], [1, -1], [-1, 1], [1, 2], [1, -1]]
     for backend, place in on_each_backend(device):
-        ranks = Ranks(5, place, sizes=(4096, 7))
-        wanted = ranks.table([[-1, 3], [1, -1], [-1, 1], [1, 2], [1, -1]])
-        relays = [ranks.relay(spins=2, programs=2, tile_bytes=256) for _ in range(5)]
-        for rank, relay in enumerate(relays):
-            stream(wanted, None, ranks.addresses, rank=rank, relay=relay, backend=backend)
+        ranks = Ranks(5, backend, place, relay=True, sizes=(4096, 7))
+        for rank in range(5):
+            ranks.fill(rank, wanted, spins=2, tile_bytes=256)
         ranks.assert_holds([(0, 1, 3), (1, 0, 1), (2, 1, 1), (3, 0, 1), (3, 1, 2), (4, 0, 1)])
-        assert (relays[2].late > 0).tolist() == [False, False, False, True, True]
-        assert relays[4].pulled.tolist() == [1024, 1024 + 7, 1024, 1024, 0]
+        assert (ranks.banks[2].missed > 0).tolist() == [False, False, False, True, True]
+
+
+def test_each_stripe_comes_from_the_replica_that_fetched_it(device):
+    """The home's bytes change between the ranks' turns, so each tile shows who read it from the home."""
+    for backend, place in on_each_backend(device):
+        ranks = Ranks(4, backend, place, relay=True, sizes=(4096,))
+        for rank in (1, 2, 3):
+            ranks.tensors[0][0, 0] = rank
+            ranks.fill(rank, [[-1, -1]] + [[0, -1]] * 3, spins=1, tile_bytes=256)
+        readers = ranks.tensors[0][1:, ranks.homes, : 6 * 256 : 256]
+        assert readers.tolist() == [[1] * 6, [1, 2, 2] * 2, [1, 2, 3] * 2]
 
 
 def test_a_relay_does_not_read_from_a_peer_that_has_moved_on(device):
+    first, second = ([[-1, -1]] + [[expert, -1]] * 3 for expert in (0, 1))
     for backend, place in on_each_backend(device):
-        ranks = Ranks(4, place, sizes=(4096,))
-        relays = [ranks.relay(spins=1, programs=2, tile_bytes=256) for _ in range(4)]
-        first, second = (ranks.table([[-1, -1]] + [[expert, -1]] * 3) for expert in (0, 1))
+        ranks = Ranks(4, backend, place, relay=True, sizes=(4096,))
         for rank, wanted in [(1, first), (1, second), (2, first)]:
-            stream(wanted, None, ranks.addresses, rank=rank, relay=relays[rank], backend=backend)
+            ranks.fill(rank, wanted, spins=1, tile_bytes=256)
         ranks.assert_holds([(1, 0, 1), (2, 0, 0)])
-
-
-def expert_bytes(position, size):
-    return torch.randint(256, (size,), dtype=torch.uint8, generator=torch.Generator().manual_seed(position))
+        assert ranks.banks[2].missed[1] > 0
 
 
 def relayed(group, steps, delay, spins):
-    """In each step all other ranks fetch one expert. Returns the bytes that this rank read from each peer."""
-    size, delays = 2**20, random.Random(group.rank)
+    """In each step all other ranks fetch one expert. Returns how many experts' worth each rank read for this one.
+
+    Each rank sees the homes in a copy of its own, where the first byte of every tile is its rank.
+    """
+    size, tile, delays, stand_in = 2**17, 4096, random.Random(group.rank), gpu.installed()
     store = ExpertStore(Layout.linear(group.size, group.size, slots=1), group)
-    rows = expert_bytes(group.rank, size).repeat(2, 1).to(group.device)
+    rows = torch.zeros(2, size, dtype=torch.uint8, device=group.device)
     store.add_layer([rows])
     store.connect(relay=True, timeout=60)
-    relay = Relay(store.relays[0].flags, spins=spins, tile_bytes=4096)
-    experts = [expert_bytes(position, size).to(group.device) for position in range(group.size)]
+    generator = torch.Generator().manual_seed(0)
+    homes = torch.randint(256, (group.size, size // tile, tile), dtype=torch.uint8, generator=generator).to(
+        group.device
+    )
+    homes[..., 0] = group.rank
+    starts = torch.tensor([[home.data_ptr()] for home in homes], device=group.device)
+    addresses, backend = Addresses(starts, store.addresses[0][0].slots, (size,), 1), stand_in and "triton"
+    fill = bind_stream(addresses, store.banks[0], rank=group.rank, spins=spins, tile_bytes=tile, backend=backend)
+    fill(torch.full((group.size, 1), -1, dtype=torch.int32, device=group.device), 1, None)  # this compiles it
     group.barrier()
+    readers, arrived = np.zeros(group.size), rows[1].view(-1, tile)
     for step in range(steps):
         hot = step % group.size
         wanted = torch.tensor([[-1 if rank == hot else hot] for rank in range(group.size)], dtype=torch.int32)
         time.sleep(delays.random() ** 4 * delay)
-        stream(wanted.to(group.device), None, store.addresses[0][0], rank=group.rank, relay=relay)
-        assert group.rank == hot or torch.equal(rows[1], experts[hot])
-    return (relay.pulled / size).tolist()
+        fill(wanted.to(group.device), 1 if steps == 1 else 2, None)
+        if group.rank != hot:
+            assert torch.equal(arrived[:, 1:], homes[hot, :, 1:])
+            readers += np.bincount(arrived[:, 0].cpu(), minlength=group.size) / len(arrived)
+    assert not stand_in or steps > 1 or group.rank == 0 or stand_in.stats["stream_kernel"].fences > 0
+    return readers
 
 
-def test_replicas_arrive_bit_for_bit_under_random_delays():
-    pulled = np.array(run_ranks(6, relayed, 300, 0.004, 20))
-    assert pulled.sum() >= 300 * 5
+@pytest.mark.parametrize("triton", [None, "compiled"])
+def test_replicas_arrive_bit_for_bit_under_random_delays(triton):
+    steps = 60 if triton else 300
+    readers = np.array(run_ranks(6, relayed, steps, 0.004, 200, triton=triton))
+    from_peers, from_home = readers.sum() - readers.trace(), readers.trace()
+    assert from_peers > 0  # some stripes were relayed...
+    assert from_home > steps  # ...and some were late, beyond the one expert a step that the home must send
 
 
 @pytest.mark.skipif(0 < torch.cuda.device_count() < 10, reason="ranks that share a GPU do not run at the same time")
-@pytest.mark.parametrize("replicas", [4, 9])
-def test_the_busiest_sender_sends_less_than_the_root_of_the_replicas(replicas):
-    sent = np.sum(run_ranks(replicas + 1, relayed, 1, 0, 10**6), axis=0)
-    assert sent.sum() == replicas
-    assert sent.max() == 1 < math.sqrt(replicas)
+@pytest.mark.parametrize(("replicas", "triton"), [(4, None), (9, None), (4, "compiled")])
+def test_the_home_sends_an_expert_once_however_many_replicas_it_has(replicas, triton):
+    readers = np.array(run_ranks(replicas + 1, relayed, 1, 0, 10**6, triton=triton))[1:, 1:]
+    assert readers.trace() == 1
+    assert (readers == readers[0]).all()  # each got each stripe from the one replica that fetched it

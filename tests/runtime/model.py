@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from tests.support import gpu
 from ultraep_vllm.runtime.config import BalancerConfig
 from ultraep_vllm.runtime.layout import Layout
 from ultraep_vllm.runtime.start import find_domain_size, start_balancers, start_observers
@@ -25,7 +26,8 @@ class Model:
     def __init__(self, group, *, experts=8, layers=3, observe=False, banks=1, homes=None, **settings):
         self.group, self.device = group, group.device
         self.hidden = 512 if group.device.type == "cuda" else 32
-        self.config = BalancerConfig(**{"slots": 2, "copy_cost": 1, "min_tokens": 16} | settings)
+        usual = {"slots": 2, "copy_cost": 1, "min_tokens": 16, "kernels": "triton" if gpu.installed() else None}
+        self.config = BalancerConfig(**usual | settings)
         layout = Layout.linear(experts, group.size, self.config.slots, banks)
         self.layout = layout = layout.with_homes(homes) if homes else layout
         generator = torch.Generator().manual_seed(0)
@@ -56,9 +58,13 @@ class Model:
 
     def run(self, layer, x, ids, is_padding=None):
         """This rank's part of the output, and the load of each of its rows. No step waits for the device."""
-        return self.finish(layer, x, self.balancer.route(layer, ids, is_padding), is_padding)
+        return self.compute(layer, x, self.balancer.route(layer, ids, is_padding), is_padding)
 
-    def finish(self, layer, x, physical, is_padding=None, bank=0):
+    def reading(self):
+        self.balancer.finish()
+        return self.balancer.recorder.read(0, wait=True)
+
+    def compute(self, layer, x, physical, is_padding=None, bank=0):
         self.banks[bank].wait_for_slots()
         rows = self.group.rank * self.layout.rows + torch.arange(self.layout.rows, device=self.device)
         chosen = (physical[None] == rows[:, None, None]).sum(2)

@@ -8,6 +8,8 @@ from tests.runtime.model import TOP_K, Model, skewed_ids
 from tests.support.ranks import run_ranks
 from ultraep_vllm.runtime.balancer import Spread
 
+ROTATED_HOMES = [np.roll([0, 0, 0, 1, 1, 1, 2, 2, 3, 3], n).tolist() for n in (1, 4, 5)]
+
 
 def same_answers(group, experts, settings):
     model = Model(group, experts=experts, **settings).start()
@@ -24,21 +26,23 @@ def same_answers(group, experts, settings):
             if tokens >= 16:
                 received.append(loads.tolist())
                 pairs += int((ids[~is_padding] >= 0).sum())
-    return received, pairs, model.balancer.recorder.read(0, wait=True), model.layout.homes
+        model.balancer.finish()
+    return received, pairs, model.reading(), model.layout.homes
 
 
 @pytest.mark.parametrize(
-    ("ranks", "experts", "settings"),
+    ("ranks", "experts", "settings", "triton"),
     [
-        (2, 8, {"poison_slots": True}),
-        (2, 8, {"poison_slots": True, "prefetch": False}),
-        (4, 10, {"poison_slots": True}),
-        (8, 60, {"relay": True}),
-        (4, 10, {"domain_size": 2, "homes": [np.roll([0, 0, 0, 1, 1, 1, 2, 2, 3, 3], n).tolist() for n in (1, 4, 5)]}),
+        (2, 8, {"poison_slots": True}, None),
+        (2, 8, {"poison_slots": True}, "compiled"),
+        (2, 8, {"poison_slots": True, "prefetch": False}, None),
+        (4, 10, {"poison_slots": True}, None),
+        (8, 60, {"relay": True}, None),
+        (4, 10, {"domain_size": 2, "homes": ROTATED_HOMES}, None),
     ],
 )
-def test_answers_stay_and_the_figures_are_the_loads_received(ranks, experts, settings):
-    results = run_ranks(ranks, same_answers, experts, settings)
+def test_answers_stay_and_the_figures_are_the_loads_received(ranks, experts, settings, triton):
+    results = run_ranks(ranks, same_answers, experts, settings, triton=triton)
     _, pairs, reading, homes = results[0]
     received = np.array([result[0] for result in results]).reshape(ranks, -1, 3, homes + 2).transpose(1, 2, 0, 3)
     rank_load = received.sum(3)
@@ -67,28 +71,31 @@ def two_batches_in_flight(group):
         layer, ids = step % 3, [skewed_ids(2 * step + bank, 200, 8).to(group.device) for bank in range(2)]
         physical = [balancer.route(layer, each) for balancer, each in zip(model.banks, ids, strict=True)]
         for bank in range(2):
-            output, loads = model.finish(layer, x, physical[bank], bank=bank)
+            output, loads = model.compute(layer, x, physical[bank], bank=bank)
             model.assert_same_answer(output, layer, x, ids[bank])
             assert loads[4:].view(2, 2)[1 - bank].sum() == 0
             borrowed += loads[4:].cpu()
+        for balancer in model.banks if layer == 2 else ():
+            balancer.finish()
     return borrowed.view(2, 2).sum(1).tolist()
 
 
-def test_two_banks_keep_two_batches_apart():
-    assert np.sum(run_ranks(2, two_batches_in_flight), axis=0).min() > 0
+@pytest.mark.parametrize("triton", [None, "compiled"])
+def test_two_banks_keep_two_batches_apart(triton):
+    assert np.sum(run_ranks(2, two_batches_in_flight, triton=triton), axis=0).min() > 0
 
 
 def own_tokens_only(group, tokens):
     model = Model(group, poison_slots=True).start()
-    spread = Spread(sum(tokens), lambda load: torch.cat(group.gather(load.cpu())).to(group.device))
+    spread = Spread(sum(tokens), lambda counts, summed: summed.copy_(sum(group.gather(counts.cpu()))))
     x, received = model.inputs(0, sum(tokens)), []
     for layer in range(3):
         ids = skewed_ids(layer, sum(tokens), 8).to(group.device)
         own = model.balancer.route(layer, ids.split(tokens)[group.rank], spread=spread)
-        output, loads = model.finish(layer, x, torch.cat(group.gather(own.cpu().clone())).to(group.device))
+        output, loads = model.compute(layer, x, torch.cat(group.gather(own.cpu().clone())).to(group.device))
         model.assert_same_answer(output, layer, x, ids)
         received.append(loads.tolist())
-    return received, model.balancer.recorder.read(0, wait=True)
+    return received, model.reading()
 
 
 def uneven_batches(group):
@@ -111,7 +118,7 @@ def steady_load(group):
     for _ in range(3):
         for layer in range(3):
             model.run(layer, model.inputs(0, 400), skewed_ids(layer, 400, 8).to(group.device))
-        copies.append(model.balancer.recorder.read(0, wait=True)["copies"])
+        copies.append(model.reading()["copies"])
     return np.diff(copies, axis=0, prepend=0)
 
 
@@ -127,7 +134,8 @@ def hot_rank(group):
     for _ in range(4):
         for layer in range(3):
             model.run(layer, model.inputs(0, 400), ids)
-    return model.balancer.recorder.read(0, wait=True)
+        model.balancer.finish()
+    return model.reading()
 
 
 def test_only_replicas_that_take_load_are_prefetched():
@@ -140,7 +148,7 @@ def test_only_replicas_that_take_load_are_prefetched():
 def costly_copies(group):
     model = Model(group, copy_cost=10_000).start()
     _, loads = model.run(0, model.inputs(0, 400), skewed_ids(0, 400, 8).to(group.device))
-    return loads.tolist(), model.balancer.recorder.read(0, wait=True)
+    return loads.tolist(), model.reading()
 
 
 def test_a_batch_whose_copies_cost_more_than_they_save_is_left_alone():
@@ -156,6 +164,7 @@ def observed(group):
         ids = torch.full((100, TOP_K), 4 * layer, dtype=torch.int32, device=group.device)
         assert balancer.route(layer, ids) is ids
         balancer.release(layer)
+    balancer.finish()
     return balancer.recorder.read(0, wait=True)
 
 
@@ -163,35 +172,6 @@ def test_observing_two_layers_skewed_to_different_ranks_does_not_report_balance(
     reading = run_ranks(2, observed)[0]
     assert reading["imbalance_before"].tolist() == [2.0, 2.0]
     assert reading["imbalance_planned"].max() < 1.02
-
-
-def replayed(group):
-    model = Model(group, poison_slots=True).start()
-    x, ids = model.inputs(0, 256), torch.stack([skewed_ids(layer, 256, 8) for layer in range(3)]).to(group.device)
-
-    def forward():
-        return [model.run(layer, x, ids[layer])[0] for layer in range(3)]
-
-    forward()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        captured = forward()
-    model.balancer.forget()
-    for step in range(1, 7):
-        ids.copy_(torch.stack([skewed_ids(10 * step + layer, 256, 8) for layer in range(3)]))
-        if step % 3:
-            graph.replay()
-        outputs = captured if step % 3 else forward()
-        for layer in range(3):
-            model.assert_same_answer(outputs[layer], layer, x, ids[layer])
-    return model.balancer.recorder.read(0, wait=True)
-
-
-@pytest.mark.gpu
-def test_a_graph_captured_once_replays_with_other_routing():
-    reading = run_ranks(2, replayed)[0]
-    assert reading["batches"].tolist() == [6] * 3
-    assert reading["borrowed"].sum() > 0
 
 
 def without_syncs(group):
@@ -203,6 +183,7 @@ def without_syncs(group):
             balancer.route(layer, ids)
             balancer.release(layer)
             balancer.route(layer, ids[:4])
+        balancer.finish()
         balancer.recorder.read(0, wait=False)
         balancer.late_peers()
 
@@ -217,3 +198,23 @@ def without_syncs(group):
 @pytest.mark.gpu
 def test_a_step_neither_waits_for_the_device_nor_allocates():
     assert run_ranks(2, without_syncs) == [0, 0]
+
+
+def bad_batches(group):
+    balancer, ids = Model(group).start().balancer, skewed_ids(0, 64, 8).to(group.device)
+    for tokens in (4, 64):
+        with pytest.raises(ValueError, match="ids must be int32 or int64"):
+            balancer.route(0, ids[:tokens].float())
+    with pytest.raises(ValueError, match="is_padding must be a contiguous bool"):
+        balancer.route(0, ids, torch.zeros(64, device=group.device))
+    with pytest.raises(ValueError, match="past the 1,024 set at start"):
+        balancer.route(0, ids.repeat(9, 1))
+    balancer.release(0)
+    strided = ids.T.contiguous().T
+    assert balancer.route(0, strided).tolist() == balancer.route(0, ids).tolist()
+    balancer.release(0)
+    balancer.finish()
+
+
+def test_a_batch_that_the_kernels_would_misread_is_refused():
+    run_ranks(2, bad_batches)

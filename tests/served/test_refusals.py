@@ -15,6 +15,7 @@ EP = ("-tp", 2, "--enable-expert-parallel")
         (("-tp", 2), "add --enable-expert-parallel"),
         ((*EP, "--moe-balancer-config", '{"slots": 0}'), "'slots' must be a whole number from 1 to 8"),
         ((*EP, "--moe-balancer-config", '{"slot": 2}'), "did you mean 'slots'"),
+        ((*EP, "--moe-balancer-config", '{"min_tokens": 513}'), "none would be balanced"),
         ((*EP, "--moe-balancer-config", "{slots"), "not JSON"),
         ((*EP, "--moe-balancer-config", '{"placement": "absent.json"}'), "cannot read the placement absent.json"),
         ((*EP, "--expert-placement-strategy", "round_robin"), "round_robin does not work with it"),

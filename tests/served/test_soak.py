@@ -28,10 +28,12 @@ def layer_steps(group, steps):
             if delays.random() < 0.05:
                 time.sleep(delays.random() / 200)
             output, _ = model.run(step % 3, x, ids[step % 7])
+            if step % 3 == 2:
+                model.balancer.finish()
             errors[step - first] = (output - model.reference(step % 3, x, ids[step % 7]) / group.size).sum(1)
         assert np.abs(sum(group.gather(errors.cpu().numpy()))).max() < 0.01
         memory.append(psutil.Process().memory_info().rss)
-    return memory[-1] - memory[len(memory) // 4], model.balancer.recorder.read(0, wait=True)["copies"].sum()
+    return memory[-1] - memory[len(memory) // 4], model.reading()["copies"].sum()
 
 
 def test_layer_steps_with_random_delays(pytestconfig):

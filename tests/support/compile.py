@@ -1,7 +1,7 @@
 """Compile Triton kernels for GPUs that are not here.
 
     def launch():  # at the top level of a module: calls the real entry points, with CPU tensors
-        count(ids, position, out=tally, backend="triton")
+        plan(load, ranks=8, slots=2, backend="triton")
 
     for kernel in compile_launches(launch):
         assert kernel.spilled_bytes == 0
@@ -45,7 +45,7 @@ class Compiled:
 
 
 def compile_launches(launch, targets=tuple(TARGETS)):
-    """Every kernel that `launch()` starts, for each target. It runs in a new process, free of the interpreter."""
+    """Every kernel that `launch()` starts, for each target. It runs in a new process, with no other driver."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_INTERPRET": "0"}
     with tempfile.NamedTemporaryFile() as result:
         command = [sys.executable, "-m", __spec__.name, result.name, launch.__module__, launch.__name__, *targets]
@@ -55,34 +55,36 @@ def compile_launches(launch, targets=tuple(TARGETS)):
 
 
 def kernels_in(paths):
-    """The names of the Triton functions in these source files that are launched, as in `name[grid](...)`."""
+    """The names of the Triton functions in these source files that no other function calls."""
     nodes = [node for path in paths for node in ast.walk(ast.parse(Path(path).read_text()))]
     functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
     jitted = {node.name for node in functions if any("triton.jit" in ast.unparse(d) for d in node.decorator_list)}
-    return jitted & {ast.unparse(node.value).rpartition(".")[2] for node in nodes if isinstance(node, ast.Subscript)}
+    return jitted - {ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)}
 
 
 def _compile(launch, targets):
     import triton
     from triton.backends.compiler import GPUTarget
+    from triton.compiler import CompiledKernel
 
-    launches = []
-
-    def note(kernel, *args, grid, warmup, **constants):
-        launches.append((kernel, args, constants))
-
-    # The entry points let CPU tensors through to Triton only if they see this variable.
-    with mock.patch.dict(os.environ, TRITON_INTERPRET="1"), mock.patch.object(triton.JITFunction, "run", note):
-        launch()
     for target in targets:
         absent_gpu = SimpleNamespace(
             get_current_device=lambda target=target: target,
             get_current_stream=lambda device: 0,
             get_current_target=lambda target=target: GPUTarget(*TARGETS[target]),
+            get_active_torch_device=lambda: SimpleNamespace(type="cpu"),
         )
         triton.runtime.driver.set_active(absent_gpu)
-        for kernel, args, constants in launches:
-            yield kernel.__name__, target, *_inspect(kernel.warmup(*args, grid=(1,), **constants).asm)
+        kernels = {}
+
+        def note(kernel, kernels=kernels):
+            kernels[kernel.hash] = kernel
+            return lambda *arguments: None
+
+        with mock.patch.object(CompiledKernel, "run", property(note)):
+            launch()
+        for kernel in kernels.values():
+            yield kernel.name, target, *_inspect(kernel.asm)
 
 
 def _inspect(stages):

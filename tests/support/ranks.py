@@ -6,25 +6,31 @@ import tempfile
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
+from tests.support import gpu
 from ultraep_vllm.runtime.group import Group
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "ultraep_vllm.runtime.start"])
+_CONTEXT.set_forkserver_preload(["torch", "ultraep_vllm.runtime.start", "tests.support.gpu"])
 
 
-def run_ranks(ranks, function, *args, timeout=240, needed=None):
+def run_ranks(ranks, function, *args, timeout=240, needed=None, triton=None):
     """`function(group, *args)` on each rank; returns their results. Ranks share the GPUs if there are too few.
 
     `needed` names the ranks to wait for; the others are then killed.
+    `triton` says what runs Triton's kernels if there is no GPU: "compiled" is the stand-in, with the driver's memory,
+    and "interpreted" is Triton's interpreter, which must be chosen before Triton is imported.
     """
-    with tempfile.TemporaryDirectory() as folder:
-        pipes = [_CONTEXT.Pipe(duplex=False) for _ in range(ranks)]
+    context = multiprocessing.get_context("spawn") if triton == "interpreted" else _CONTEXT
+    environment = {"TRITON_INTERPRET": "1"} if triton == "interpreted" else {}
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, environment):
+        pipes = [context.Pipe(duplex=False) for _ in range(ranks)]
         processes = [
-            _CONTEXT.Process(target=_rank, args=(rank, ranks, folder, pipes[rank][1], function, args))
+            context.Process(target=_rank, args=(rank, ranks, folder, pipes[rank][1], function, args, triton))
             for rank in range(ranks)
         ]
         try:
@@ -47,7 +53,7 @@ def run_ranks(ranks, function, *args, timeout=240, needed=None):
                 process.join()
 
 
-def _rank(rank, ranks, folder, sender, function, args):
+def _rank(rank, ranks, folder, sender, function, args, triton):
     try:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         torch.set_num_threads(1)
@@ -55,6 +61,9 @@ def _rank(rank, ranks, folder, sender, function, args):
         if torch.cuda.is_available():
             device = torch.device("cuda", rank % torch.cuda.device_count())
             torch.cuda.set_device(device)
+        elif triton == "compiled":
+            gpu.install()
+            gpu.torch_cuda.use_driver_memory()
         store = dist.FileStore(f"{folder}/rendezvous", ranks)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=200))
         sender.send((None, function(Group(dist.group.WORLD, device), *args)))

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.runtime.model import skewed_ids
 from tests.support.ranks import run_ranks
+from ultraep_kernels.stream import entry
 from ultraep_vllm.training import BalancedExperts, ExpertWeights, own_experts, replicas
 
 EXPERTS, HIDDEN, LAYERS = 8, 48, 3
@@ -89,7 +90,8 @@ def with_slow_peers(group):
     def delayed(kernel):
         return lambda *args, **options: (time.sleep(delays.random() ** 3 / 50), kernel(*args, **options))
 
-    with mock.patch.multiple(replicas, stream=delayed(replicas.stream), reduce=delayed(replicas.reduce)):
+    slow_stream = mock.patch.object(entry, "stream_twin", delayed(entry.stream_twin))
+    with slow_stream, mock.patch.object(replicas, "reduce", delayed(replicas.reduce)):
         for step in range(25):
             compare(group, whole, own, balanced, (60, 60, 60, 60), step)
             for layer, pair in zip(balanced.layers, whole, strict=True):

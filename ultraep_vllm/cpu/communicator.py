@@ -52,6 +52,13 @@ class HostCommunicator(DeviceCommunicatorBase):
         dim %= input_.dim()
         return gathered.view(self.world_size, *input_.shape).movedim(0, dim).flatten(dim, dim + 1)
 
+    def broadcast(self, tensor: torch.Tensor, src: int = 0) -> torch.Tensor:
+        if self._exchange is None:
+            return super().broadcast(tensor, src)
+        for piece in tensor.view(-1).split(ROUND_BYTES // tensor.itemsize):
+            piece.copy_(self._exchange.share(piece)[src])
+        return tensor
+
     def all_gatherv(
         self, input_: torch.Tensor | list[torch.Tensor], dim: int = 0, sizes: list[int] | None = None
     ) -> torch.Tensor | list[torch.Tensor]:

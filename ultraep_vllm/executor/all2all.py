@@ -1,7 +1,7 @@
-"""The all-to-all backends that the balancer works with, and their limits on the number of experts.
+"""The all-to-all backends that the balancer works with, and their and the expert kernels' limits on the experts.
 
-All of them find an expert's rank as `id // rows`, which is how physical ids are laid out. The limits are those of
-DeepEP at dd758ca and of the FlashInfer that vLLM 0.35 installs.
+All of the backends find an expert's rank as `id // rows`, which is how physical ids are laid out. The limits are
+those of DeepEP at dd758ca and of the FlashInfer that vLLM 0.35 installs.
 """
 
 from dataclasses import replace
@@ -17,27 +17,27 @@ BACKENDS = (ALL_GATHER, "deepep_high_throughput", "deepep_low_latency", "deepep_
 _NODE_RANKS = 8  # DeepEP's high-throughput mode has one set of kernels up to here, and another beyond
 
 
-def fitted(layout: Layout, backend: str, *, may_change_slots: bool) -> Layout:
-    """`layout`, or the same with the nearest number of slots that the backend takes."""
+def fitted(layout: Layout, backend: str | None, kernel: str, *, may_change_slots: bool) -> Layout:
+    """`layout`, or the same with the nearest number of slots that the all-to-all, if any, and the kernel take."""
     counts = sorted(range(1, MAX_SLOTS + 1), key=lambda slots: (abs(slots - layout.slots), -slots))
-    allowed = [slots for slots in counts if _broken_limit(replace(layout, slots=slots), backend) is None]
+    allowed = [slots for slots in counts if _broken_limit(replace(layout, slots=slots), backend, kernel) is None]
     if allowed and (may_change_slots or allowed[0] == layout.slots):
         return replace(layout, slots=allowed[0])
-    fix = f"set 'slots' to {allowed[0]}" if allowed else f"use more ranks, or --all2all-backend {ALL_GATHER}"
+    other = f"use more ranks, another --moe-backend, or --all2all-backend {ALL_GATHER}"
     raise BalancerError(
-        f"{backend} takes {_broken_limit(layout, backend)}, and with slots each of the {layout.ranks} ranks has "
-        f"{layout.rows}: {fix}"
+        f"{_broken_limit(layout, backend, kernel)}, and with slots each of the {layout.ranks} ranks has "
+        f"{layout.rows}: " + (f"set 'slots' to {allowed[0]}" if allowed else other)
     )
 
 
-def _broken_limit(layout: Layout, backend: str) -> str | None:
+def _broken_limit(layout: Layout, backend: str | None, kernel: str) -> str | None:
     rows, ranks = layout.rows, layout.ranks
     if backend == "deepep_high_throughput" and ranks <= _NODE_RANKS and rows > 128:
-        return "at most 128 experts a rank"
+        return f"{backend} takes at most 128 experts a rank"
     if backend == "deepep_high_throughput" and ranks > _NODE_RANKS and rows * _NODE_RANKS > 512:
-        return "at most 512 experts a node"
+        return f"{backend} takes at most 512 experts a node"
     if backend == "deepep_v2" and (rows > 256 or rows * ranks > 2048):
-        return "at most 256 experts a rank and 2,048 in all"
-    if backend in _TWO_SIDED and rows * ranks % 4:
-        return "a multiple of 4 experts in all"
+        return f"{backend} takes at most 256 experts a rank and 2,048 in all"
+    if (backend in _TWO_SIDED or kernel.startswith("TrtLlm")) and rows * ranks % 4:
+        return f"{backend if backend in _TWO_SIDED else kernel} takes a multiple of 4 experts in all"
     return None

@@ -2,11 +2,9 @@
 
 import torch
 from vllm import envs
-from vllm.distributed import get_ep_group
+from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
-
-from ultraep_vllm.runtime.balancer import Spread
 
 
 def padding_of(ids: torch.Tensor, config: FusedMoEConfig) -> torch.Tensor | None:
@@ -21,23 +19,24 @@ def padding_of(ids: torch.Tensor, config: FusedMoEConfig) -> torch.Tensor | None
     return is_padding[:rows] if len(is_padding) > rows else None
 
 
-def mask_padding(ids: torch.Tensor, config: FusedMoEConfig, min_tokens: int) -> torch.Tensor:
+def mask_padding(ids: torch.Tensor, config: FusedMoEConfig) -> torch.Tensor:
     """Send padded rows to no expert, as most of vLLM's routers do: the mask itself does not reach the other ranks."""
-    ranks = get_forward_context().dp_metadata
-    sizes = ranks.get_chunk_sizes_across_dp_rank() if ranks else None
-    if not envs.VLLM_MOE_SKIP_PADDING or (sizes is not None and sum(sizes) < min_tokens):
-        return ids
-    is_padding = padding_of(ids, config)
+    is_padding = padding_of(ids, config) if envs.VLLM_MOE_SKIP_PADDING else None
     return ids if is_padding is None else ids.masked_fill(is_padding[:, None], -1)
 
 
-def spread_of(config: FusedMoEConfig) -> Spread:
-    """The batch of all ranks, from sizes that every rank already has."""
+def tokens_of_all_ranks(ids: torch.Tensor, config: FusedMoEConfig) -> int:
+    """The size of the whole batch, from sizes that every rank already has."""
     ranks = get_forward_context().dp_metadata
-    assert ranks is not None
-    sizes = ranks.num_tokens_across_dp_cpu.tolist()
-    return Spread(sum(-(-size // config.sp_size) * config.sp_size for size in sizes), _all_gather)
+    if ranks is None:
+        return int(ids.shape[0] * config.sp_size)
+    return sum(-(-size // config.sp_size) * config.sp_size for size in ranks.num_tokens_across_dp_cpu.tolist())
 
 
-def _all_gather(counts: torch.Tensor) -> torch.Tensor:
-    return get_ep_group().all_gather(counts, dim=0)
+def batch_limits(config: VllmConfig) -> tuple[int, int]:
+    """Over all ranks: the most tokens that a layer can see, padding included, and the most that it sees under load."""
+    parallel, tokens = config.parallel_config, config.scheduler_config.max_num_batched_tokens
+    # Sequence parallelism pads each data-parallel rank's batch to a multiple of its tensor-parallel ranks.
+    padding = parallel.tensor_parallel_size - 1 if parallel.use_sequence_parallel_moe else 0
+    microbatch = tokens // max(parallel.num_ubatches, 1)  # dual-batch overlap splits every large batch
+    return (tokens + padding) * parallel.data_parallel_size, microbatch * parallel.data_parallel_size

@@ -5,14 +5,16 @@ from typing import Any, ClassVar
 
 import torch
 from vllm.config import ModelConfig
+from vllm.distributed import get_tp_group
 from vllm.model_executor.custom_op import PluggableLayer, op_registry_oot
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.v1.worker.ubatching import dbo_current_ubatch_id
 
-from ultraep_vllm.executor.batch import mask_padding, padding_of, spread_of
+from ultraep_vllm.executor.batch import mask_padding, padding_of, tokens_of_all_ranks
+from ultraep_vllm.executor.collectives import adopt_first_routing, sum_counts
 from ultraep_vllm.executor.seams import require, wrap
-from ultraep_vllm.runtime.balancer import Balancer
+from ultraep_vllm.runtime.balancer import Balancer, Spread
 from ultraep_vllm.runtime.errors import BalancerError
 
 
@@ -31,16 +33,22 @@ class BalancedRoutedExperts(RoutedExperts):
         super().__init__(layer_name, dtype, moe_config, *args, **kwargs)
         BalancedRoutedExperts.on_created(self)
 
-    def bind(self, banks: Sequence[Balancer], layer: int) -> None:
-        kernel, parallel = self.quant_method.moe_kernel, self.moe_config.moe_parallel_config
-        if kernel is None or self.quant_method.is_monolithic:
+    def check_takes_ids(self) -> None:
+        if self.quant_method.moe_kernel is None or self.quant_method.is_monolithic:
             raise BalancerError(
                 f"{self.layer_name} runs on {type(self.quant_method).__name__}, which routes by itself and so cannot "
                 "be balanced: choose --moe-backend triton"
             )
+
+    def bind(self, banks: Sequence[Balancer], layer: int) -> None:
+        kernel, parallel = self.quant_method.moe_kernel, self.moe_config.moe_parallel_config
+        assert kernel is not None
         self._banks, self._layer = banks, layer
         self._is_gathered = parallel.use_ag_rs_all2all_kernels
         self._is_spread = parallel.use_all2all_kernels and not self._is_gathered
+        shares_tokens = get_tp_group().world_size > 1 and not parallel.is_sequence_parallel
+        # In a spread batch each rank answers for its own pairs, so there the ranks need not agree.
+        self._must_agree = shares_tokens and not self._is_spread and banks[0].store is not None
         if self._is_gathered:
             wrap(kernel.prepare_finalize, "prepare", self._route_after_gather)
         if hasattr(kernel.fused_experts, "before_row"):
@@ -59,11 +67,17 @@ class BalancedRoutedExperts(RoutedExperts):
         if not self._banks:
             return super().forward_modular(x, topk_weights, topk_ids, *args, **kwargs)
         balancer, config = self._balancer, self.moe_config
-        if self._is_gathered:
-            topk_ids = mask_padding(topk_ids, config, balancer.tuning.min_tokens)
-        else:
-            spread = spread_of(config) if self._is_spread else None
-            topk_ids = balancer.route(self._layer, topk_ids.contiguous(), padding_of(topk_ids, config), spread)
+        tokens = tokens_of_all_ranks(topk_ids, config)
+        is_planned = tokens >= balancer.tuning.min_tokens
+        if is_planned and self._must_agree:
+            topk_ids, topk_weights = topk_ids.contiguous(), topk_weights.contiguous()
+            adopt_first_routing(topk_ids, topk_weights)
+        if not self._is_gathered:
+            is_padding = padding_of(topk_ids, config) if is_planned else None
+            spread = Spread(tokens, sum_counts) if self._is_spread else None
+            topk_ids = balancer.route(self._layer, topk_ids, is_padding, spread)
+        elif is_planned:
+            topk_ids = mask_padding(topk_ids, config)
         output = super().forward_modular(x, topk_weights, topk_ids, *args, **kwargs)
         balancer.release(self._layer)
         return output
@@ -71,7 +85,7 @@ class BalancedRoutedExperts(RoutedExperts):
     def _route_after_gather(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """After an all-gather every rank sees the whole batch, so the ranks need exchange no counts."""
         x, scale, counts, ids, weights = prepare(*args, **kwargs)
-        return x, scale, counts, self._balancer.route(self._layer, ids.contiguous()), weights
+        return x, scale, counts, self._balancer.route(self._layer, ids), weights
 
     def _before_row(self, row: int) -> None:
         if row >= self._balancer.layout.homes:

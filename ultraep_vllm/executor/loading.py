@@ -58,8 +58,11 @@ class Loading:
             raise _not_hooked("any MoE layer")
         settings, parallel, moe = self._choice.config, self._config.parallel_config, self.layers[0].moe_config
         layout = Layout.linear(moe.num_experts, self._group.size, settings.slots, max(parallel.num_ubatches, 1))
-        if moe.moe_parallel_config.use_all2all_kernels:
-            layout = all2all.fitted(layout, parallel.all2all_backend, may_change_slots=settings.slots is None)
+        backend = parallel.all2all_backend if moe.moe_parallel_config.use_all2all_kernels else None
+        # Layers can be quantized differently. A method that has no choice of kernel names none.
+        kernels = {getattr(vars(layer.quant_method).get("experts_cls"), "__name__", "") for layer in self.layers}
+        for kernel in sorted(kernels):
+            layout = all2all.fitted(layout, backend, kernel, may_change_slots=settings.slots is None)
         if settings.placement is not None:
             stages = Group(get_pp_group().cpu_group, self._group.device)
             counts = stages.gather(len(self.layers))

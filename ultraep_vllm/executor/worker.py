@@ -1,6 +1,7 @@
 """The balancer's life in a vLLM worker: start once the model has loaded, and answer for the counters."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import safetensors.numpy
@@ -10,7 +11,8 @@ from vllm.logger import init_logger
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.models.utils import extract_layer_index
 
-from ultraep_vllm.executor import weights
+from ultraep_vllm.executor import timing, weights
+from ultraep_vllm.executor.batch import batch_limits
 from ultraep_vllm.executor.choice import Choice
 from ultraep_vllm.executor.engine import READ_METHOD, StageReport
 from ultraep_vllm.executor.experts import override_experts
@@ -20,6 +22,7 @@ from ultraep_vllm.runtime.balancer import Balancer
 from ultraep_vllm.runtime.errors import BalancerError
 from ultraep_vllm.runtime.group import Group
 from ultraep_vllm.runtime.start import start_balancers, start_observers
+from ultraep_vllm.runtime.tuning import ExpertShape
 
 logger = init_logger("vllm.ultraep")
 
@@ -31,6 +34,8 @@ def attach(worker: Any, choice: Choice) -> None:
     wrap(BaseModelLoader, "create_model", life.build_and_lay_out)
     wrap(worker, "load_model", life.load_and_start)
     wrap(worker, "compile_or_warm_up_model", life.warm_up_and_forget)
+    # Dummy batches come through here too, and so does the replay of a graph, which runs none of a layer's Python.
+    wrap(worker.model_runner, "execute_model", life.run_and_finish)
     if choice.mode == "ultraep":
         for method in ("reload_weights", "reset_weights", "save_sharded_state", "save_tensorized_model"):
             wrap(worker, method, _refuse)
@@ -45,12 +50,17 @@ def _refuse(method: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
 
 
 class WorkerBalancer:
-    banks: list[Balancer]
-
     def __init__(self, worker: Any, choice: Choice) -> None:
         self._worker, self._choice = worker, choice
         self._group = Group(get_ep_group().cpu_group, worker.device)
         self._late_peers: set[int] = set()
+        self.banks: list[Balancer] = []
+        _, largest_batch = batch_limits(worker.vllm_config)
+        if (choice.config.min_tokens or 0) > largest_batch:
+            raise BalancerError(
+                f"'min_tokens' is {choice.config.min_tokens:,}, but a batch has at most {largest_batch:,} tokens, so "
+                "none would be balanced: lower it, or raise --max-num-batched-tokens"
+            )
         self.loading = Loading(worker.vllm_config, choice, self._group)
 
     def build_and_lay_out(self, build: Callable[..., torch.nn.Module], *args: Any, **kwargs: Any) -> torch.nn.Module:
@@ -63,11 +73,12 @@ class WorkerBalancer:
         vllm_config, config, loading = self._worker.vllm_config, self._choice.config, self.loading
         loading.check_every_layer_is_hooked(self._worker.get_model())
         layout, layers = loading.layout, loading.layers
-        self._shape = shape = max(map(weights.expert_shape, layers), key=lambda shape: (shape.top_k, shape.nbytes))
-        parallel = vllm_config.parallel_config
-        # Sequence parallelism pads each data-parallel rank's batch to a multiple of its tensor-parallel ranks.
-        padding = parallel.tensor_parallel_size - 1 if parallel.use_sequence_parallel_moe else 0
-        max_tokens = (vllm_config.scheduler_config.max_num_batched_tokens + padding) * parallel.data_parallel_size
+        for layer in layers:
+            layer.check_takes_ids()
+        if loading.store is not None:
+            weights.keep_tuned_configs(layout)
+        self._shape = shape = self._measured_shape()
+        max_tokens, largest_batch = batch_limits(vllm_config)
         if loading.store is None:
             self.banks = start_observers(
                 layout,
@@ -79,7 +90,6 @@ class WorkerBalancer:
                 max_tokens=max_tokens,
             )
         else:
-            weights.keep_tuned_configs(layout)
             self.banks = start_balancers(loading.store, shape, config, max_tokens=max_tokens)
         for number, layer in enumerate(layers):
             layer.bind(self.banks, number)
@@ -91,6 +101,33 @@ class WorkerBalancer:
                 *(self._choice.mode, len(layers), layout.ranks, tuning.domain_size, layout.slots),
                 *(tuning.copy_cost, tuning.min_tokens),
             )
+            if tuning.min_tokens > largest_batch:
+                logger.warning(
+                    "UltraEP will plan no batch: on this machine that pays from %d tokens, and a batch has at most %d. "
+                    "Raise --max-num-batched-tokens, or set 'min_tokens' in --moe-balancer-config.",
+                    *(tuning.min_tokens, largest_batch),
+                )
+
+    def _measured_shape(self) -> ExpertShape:
+        """That of the layer with the most work."""
+        config, layout = self._choice.config, self.loading.layout
+        shapes = {layer: weights.expert_shape(layer) for layer in self.loading.layers}
+        layer = max(shapes, key=lambda layer: (shapes[layer].top_k, shapes[layer].nbytes))
+        if config.copy_cost is not None and config.min_tokens is not None:
+            return shapes[layer]
+        ids_of = []
+        for rank in range(layout.ranks):
+            first = layout.home.index(rank) if self.loading.store is None else rank * layout.rows
+            ids_of.append(range(first, first + layout.home.count(rank)))
+        measured = timing.load_seconds(layer, self._worker.vllm_config, self._group, ids_of)
+        # A rank that could not tell takes the others' figure, and not that of a plain matrix product.
+        return replace(shapes[layer], load_seconds=min(filter(None, self._group.gather(measured)), default=None))
+
+    def run_and_finish(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = run(*args, **kwargs)
+        for balancer in self.banks:
+            balancer.finish()
+        return result
 
     def warm_up_and_forget(self, warm_up: Callable[[], Any]) -> Any:
         result = warm_up()
@@ -102,7 +139,7 @@ class WorkerBalancer:
         """All ranks of a pipeline stage hold the same counters, so one answers."""
         for peer in set().union(*(bank.late_peers() for bank in self.banks)) - self._late_peers:
             self._late_peers.add(peer)
-            logger.warning("UltraEP: rank %d relayed a replica late, so it came from its home. Said once a rank.", peer)
+            logger.warning("UltraEP: rank %d did not relay a replica in time, so its home sent it. Said once.", peer)
         if get_tp_group().rank_in_group != 0:
             return None
         layout, tuning = self.loading.layout, self.banks[0].tuning

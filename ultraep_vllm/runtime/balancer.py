@@ -1,22 +1,20 @@
 """One batch through one layer: count, plan, stream, reroute."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 
-from ultraep_kernels import Plan, plan
-from ultraep_kernels.count import Tally, count
-from ultraep_kernels.planner import scratch_for
-from ultraep_kernels.reroute import reroute, route_home
-from ultraep_kernels.share import share
-from ultraep_kernels.stream import stream
+from ultraep_kernels.pairs import check_ids
+from ultraep_kernels.planner import bind_plans
+from ultraep_kernels.route_home import bind_route_home
+from ultraep_kernels.stream import PREFETCH_PROGRAMS, REPAIR_PROGRAMS, bind_stream
 from ultraep_vllm.runtime.config import BalancerConfig
 from ultraep_vllm.runtime.group import Group
-from ultraep_vllm.runtime.lane import Lane, Wait, nothing
+from ultraep_vllm.runtime.lane import Job, Lane, Wait, nothing
 from ultraep_vllm.runtime.layout import Layout
 from ultraep_vllm.runtime.recorder import HostMirror, Recorder
+from ultraep_vllm.runtime.routing import AllReduce, Router
 from ultraep_vllm.runtime.store import ExpertStore
 from ultraep_vllm.runtime.tuning import Tuning
 
@@ -26,14 +24,17 @@ class Spread:
     """A batch of which each rank sees only its own tokens."""
 
     tokens: int  # over all ranks; every rank must give the same number
-    all_gather: Callable[[torch.Tensor], torch.Tensor]  # each rank's [1, n] to [ranks, n]
+    all_reduce: AllReduce
 
 
 class Balancer:
-    """For each layer in turn, on every rank: `route`, dispatch, `wait_for_slots`, run the experts, `release`.
+    """On every rank, for each layer: `route`, dispatch, `wait_for_slots`, the experts, `release`. Then `finish`.
 
-    Each bank of slots has its own balancer; they share a recorder and a lane. Without a store a balancer only observes:
-    it plans and records as if it balanced, and hands the ids back unchanged.
+    Any layers may be left out, or see smaller batches, or run in a captured graph. The host keeps no record of what
+    the slots hold: the planner counts on the prefetch, and the repair copies whatever the device finds missing.
+
+    Each bank of slots has its own balancer; they share a recorder. Without a store a balancer only observes: it plans
+    and records as if it balanced, and hands the ids back unchanged.
     """
 
     def __init__(
@@ -49,48 +50,76 @@ class Balancer:
         bank: int,
         max_pairs: int,
     ) -> None:
-        device, layers = group.device, len(recorder.history)
         self.layout, self.group, self.store, self.config, self.tuning = layout, group, store, config, tuning
-        self.recorder, self.bank, self._lane, self._backend = recorder, bank, lane, config.kernels
-        self.plan, self._own_part, empty, *self._predicted = (
-            Plan.empty(layout.ranks, layout.slots, device) for _ in range(3 + layers)
+        self.recorder, self.bank, self._lane = recorder, bank, lane
+        device, layers, backend = group.device, len(recorder.skipped), config.kernels
+        self.router = router = Router(
+            layout,
+            tuning,
+            rank=group.rank,
+            device=device,
+            layers=layers,
+            max_pairs=max_pairs,
+            bank=bank,
+            backend=backend,
         )
-        self._no_replicas = empty.slot_expert
-        self._positions = [torch.tensor(row, device=device) for row in layout.position_table(layers)]
-        self._tally = Tally.empty(layout.positions, max_pairs, device)
-        self._summed_load = torch.zeros_like(self._tally.load)
-        self._physical_ids = torch.empty(max_pairs, dtype=torch.int64, device=device)
-        self._repair, self._predict = self._planner(), self._planner()  # they run on different streams
-        self._relay = store.relays[bank] if store and store.relays else None
-        self._late = HostMirror([self._relay.late]) if self._relay else None
-        self._prefetched_layer: int | None = None
-        self._balancing = False
+        self._route_home = [
+            bind_route_home(
+                position, homes=layout.homes, slots=layout.rows - layout.homes, calls=calls, backend=backend
+            )
+            for position, calls in zip(router.positions, recorder.skipped, strict=True)
+        ]
+        self._repair: list[Job] = []
+        self._prefetch: list[Job] = []
+        for layer, addresses in enumerate(store.addresses[bank] if store else ()):
+            assert store is not None
+            fill = bind_stream(addresses, store.banks[bank], rank=group.rank, layer=layer, backend=backend)
+            self._repair.append(partial(fill, router.plans.slot_expert[layer], REPAIR_PROGRAMS))
+            if config.prefetch:
+                self._prefetch.append(partial(fill, router.predicted.slot_expert[layer], PREFETCH_PROGRAMS))
+        self._record = recorder.bind(router)
+        self._predict = bind_plans(recorder.outlook, router.predicted, tuning.repair_cost, tuning.domain_size, backend)
+        self._missed = HostMirror([store.banks[bank].missed]) if store else None
+        self._room = torch.empty(max_pairs, dtype=torch.int64, device=device)
+        self._physical_ids = self._room  # a view of the room, like the latest ids
         self._slots_filled: Wait = nothing
-        self._recorded: Wait = nothing
+        self._is_planned = False  # of the layer in hand
+        self._poisoned_for: int | None = None
+        self.is_unrecorded = False  # whether a layer has been planned since the last `finish`
 
     def route(
         self, layer: int, ids: torch.Tensor, is_padding: torch.Tensor | None = None, spread: Spread | None = None
     ) -> torch.Tensor:
         """Physical ids for the router's `ids` [tokens, top_k]. They are valid until the next call.
 
-        Without `spread`, every rank must give the same ids: the whole batch's.
+        Without `spread`, every rank must give exactly the same ids if the batch is large enough to be planned.
         """
-        if (len(ids) if spread is None else spread.tokens) < self.tuning.min_tokens:
-            return self._skip(layer, ids)
-        tally, position, backend = self._tally, self._positions[layer], self._backend
-        resident = self._predicted[layer].slot_expert if self._prefetched_layer == layer else self._no_replicas
-        self._balancing, self._prefetched_layer = True, None
-        self._recorded()  # the previous layer's record reads the load and the plan
+        if (ids.shape[0] if spread is None else spread.tokens) >= self.tuning.min_tokens:
+            return self.route_by_plan(layer, ids, is_padding, None if spread is None else spread.all_reduce)
+        if self.store is None:
+            self.recorder.count_skipped(layer)
+            return ids
+        out = self._room_for(ids)
+        self._route_home[layer](ids.contiguous(), out)
+        return out
 
-        count(ids, position, out=tally, is_padding=is_padding, backend=backend)
-        counts = None if spread is None else spread.all_gather(tally.load[None])
-        load = tally.load if counts is None else torch.sum(counts, 0, dtype=torch.int32, out=self._summed_load)
-        self._repair(load, copy_cost=self.tuning.repair_cost, resident=resident, out=self.plan)
-        if self.store is not None:
-            self._slots_filled = self._lane.submit(partial(self._stream, layer, self.plan.slot_expert, resident))
-            ids = self._reroute(ids, position, is_padding, counts)
-        self._recorded = self._lane.submit(partial(self._record_and_predict, layer, load, resident))
-        return ids
+    def route_by_plan(
+        self, layer: int, ids: torch.Tensor, is_padding: torch.Tensor | None = None, all_reduce: AllReduce | None = None
+    ) -> torch.Tensor:
+        """`route`, whatever the batch's size."""
+        router, pairs = self.router, ids.contiguous()
+        router.count(layer, pairs, is_padding, all_reduce)
+        router.plan(layer)
+        self.is_unrecorded = True
+        if self.store is None:
+            return ids
+        if self.config.poison_slots and self._poisoned_for != layer:
+            self._poison(layer)
+        self._is_planned, self._poisoned_for = True, None
+        self._slots_filled = self._lane.submit(self._repair[layer])
+        out = self._room_for(pairs)
+        router.reroute(layer, pairs, out)
+        return out
 
     def wait_for_slots(self) -> None:
         """Call this as late as possible before an expert kernel reads a slot."""
@@ -99,78 +128,46 @@ class Balancer:
 
     def release(self, layer: int) -> None:
         """The layer's experts are done with the slots: start to fill them for the next layer."""
-        if not self._balancing:
+        if not self._is_planned:
             return
-        self._balancing = False
+        self._is_planned = False
         self.wait_for_slots()
-        following = layer + 1
-        # A captured graph must end with its side stream joined, and a replay knows nothing of work left running.
-        if self.config.prefetch and following < len(self._predicted) and not self._lane.is_capturing():
-            self._prefetched_layer = following
-            if self.store is not None:
-                wanted = self._predicted[following].slot_expert
-                self._lane.submit(partial(self._stream, following, wanted, self._no_replicas))
-        else:
-            self._recorded()
-            self._recorded = nothing
+        if layer + 1 < len(self._prefetch):
+            if self.config.poison_slots:
+                self._poison(layer + 1)
+            self._slots_filled = self._lane.submit(self._prefetch[layer + 1])
 
-    def drain(self) -> None:
-        """Order the caller's next work after everything on the lane."""
-        self._lane.submit(nothing)()
-        self._slots_filled = self._recorded = nothing
+    def finish(self) -> None:
+        """The forward pass is over: record it, and predict the next. Call this outside any graph."""
+        self.wait_for_slots()
+        self._poisoned_for = None
+        if self.is_unrecorded:
+            self.is_unrecorded = False
+            self._record()
+            if self.config.prefetch:
+                self._predict()
 
     def forget(self) -> None:
         """Drop the counters and the history, such as those of warm-up batches. Every rank calls this."""
-        self.drain()
-        self._prefetched_layer = None
+        self.finish()
         self.recorder.reset()
-        for predicted in self._predicted:
-            predicted.slot_expert.fill_(-1)
+        self.router.predicted.slot_expert.fill_(-1)
 
     def late_peers(self) -> set[int]:
         """The ranks whose relaying this one has ever given up on. Never waits for the device."""
-        return set(self._late.read(wait=False)[0].nonzero()[0].tolist()) if self._late else set()
+        return set(self._missed.read(wait=False)[0].nonzero()[0].tolist()) if self._missed else set()
 
-    def _planner(self) -> Callable[..., Plan]:
-        ranks, slots, domain_size = self.layout.ranks, self.layout.slots, self.tuning.domain_size
-        scratch = scratch_for(ranks, slots, domain_size, self.group.device)
-        return partial(plan, ranks=ranks, slots=slots, domain_size=domain_size, scratch=scratch, backend=self._backend)
-
-    def _skip(self, layer: int, ids: torch.Tensor) -> torch.Tensor:
-        if layer == 0:
-            self.recorder.count_skipped()
-        if self.store is None:
-            return ids
-        out, homes = self._room_for(ids), self.layout.homes
-        route_home(
-            ids, self._positions[layer], homes=homes, slots=self.layout.rows - homes, out=out, backend=self._backend
-        )
-        return out
-
-    def _reroute(
-        self, ids: torch.Tensor, position: torch.Tensor, is_padding: torch.Tensor | None, counts: torch.Tensor | None
-    ) -> torch.Tensor:
-        out, part, backend = self._room_for(ids), self.plan, self._backend
-        if counts is not None:
-            part = self._own_part
-            share(counts, self.plan, rank=self.group.rank, out=part, backend=backend)
-        bank = self.bank, self.layout.banks
-        reroute(ids, position, self._tally, part, out=out, is_padding=is_padding, bank=bank, backend=backend)
-        return out
-
-    def _stream(self, layer: int, wanted: torch.Tensor, resident: torch.Tensor) -> None:
+    def _poison(self, layer: int) -> None:
         assert self.store is not None
-        if self.config.poison_slots and resident is self._no_replicas:
-            self.store.poison(layer, self.bank)
-        addresses = self.store.addresses[self.bank][layer]
-        stream(wanted, resident, addresses, rank=self.group.rank, relay=self._relay, backend=self._backend)
-
-    def _record_and_predict(self, layer: int, load: torch.Tensor, resident: torch.Tensor) -> None:
-        self.recorder.record(layer, load, self.plan, resident)
-        if self.config.prefetch and layer > 0:  # nothing runs ahead of a batch's first layer
-            self._predict(self.recorder.history[layer], copy_cost=self.tuning.repair_cost, out=self._predicted[layer])
+        self.wait_for_slots()
+        self.store.poison(layer, self.bank)
+        self._poisoned_for = layer
 
     def _room_for(self, ids: torch.Tensor) -> torch.Tensor:
-        if ids.numel() > len(self._physical_ids):
-            raise ValueError(f"a batch of {ids.numel():,} pairs is past the {len(self._physical_ids):,} set at start")
-        return self._physical_ids.view(ids.dtype)[: ids.numel()].view(ids.shape)
+        out = self._physical_ids
+        if out.shape != ids.shape or out.dtype != ids.dtype:  # only a batch's first layer pays for this
+            check_ids(ids, out.device)
+            if ids.numel() > len(self._room):
+                raise ValueError(f"a batch of {ids.numel():,} pairs is past the {len(self._room):,} set at start")
+            out = self._physical_ids = self._room.view(ids.dtype)[: ids.numel()].view(ids.shape)
+        return out

@@ -6,10 +6,11 @@ from typing import Protocol
 
 import torch
 
-from ultraep_kernels.backend import Backend
+from ultraep_kernels.backend import Backend, compiled_for, uses_triton
+from ultraep_kernels.launch import Stream
 from ultraep_vllm.runtime.errors import BalancerError
 
-Job = Callable[[], None]
+Job = Callable[[Stream], None]  # takes the stream to launch on
 Wait = Callable[[], None]
 
 
@@ -17,27 +18,9 @@ class Lane(Protocol):
     def submit(self, job: Job) -> Wait:
         """Start `job` after the caller's work so far. The result makes the caller's next work wait for it."""
 
-    def is_capturing(self) -> bool: ...
-
 
 def nothing() -> None:
     """The wait for no job."""
-
-
-class StreamLane:
-    def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device, priority=-1)
-
-    def submit(self, job: Job) -> Wait:
-        caller = torch.cuda.current_stream()
-        self._stream.wait_stream(caller)
-        with torch.cuda.stream(self._stream):
-            job()
-        done: torch.cuda.Event = self._stream.record_event()
-        return done.wait
-
-    def is_capturing(self) -> bool:
-        return torch.cuda.is_current_stream_capturing()
 
 
 class ThreadLane:
@@ -54,7 +37,7 @@ class ThreadLane:
             if earlier is not None:
                 earlier.result()  # a failed copy fails every later wait, so no half-filled slot is ever used
             with torch.inference_mode():
-                job()
+                job(None)
 
         def wait() -> None:
             try:
@@ -68,22 +51,20 @@ class ThreadLane:
         future = self._last = self._thread.submit(run)
         return wait
 
-    def is_capturing(self) -> bool:
-        return False
-
 
 class InlineLane:
     """For Triton's interpreter, which is not thread-safe."""
 
     def submit(self, job: Job) -> Wait:
-        job()
+        job(None)
         return nothing
-
-    def is_capturing(self) -> bool:
-        return False
 
 
 def lane_for(device: torch.device, backend: Backend | None, rank: int, timeout: float) -> Lane:
-    if device.type == "cuda":
-        return StreamLane(device)
-    return InlineLane() if backend == "triton" else ThreadLane(rank, timeout)
+    if not uses_triton(device, backend):
+        return ThreadLane(rank, timeout)
+    if compiled_for() is None:
+        return InlineLane()
+    from ultraep_vllm.runtime.side_stream import StreamLane  # a torch without CUDA comes without its bindings
+
+    return StreamLane()

@@ -1,16 +1,16 @@
 """Counters that stay on the device, and a way to read them that never waits for a step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ultraep_kernels import Plan
 from ultraep_kernels.backend import Backend
-from ultraep_kernels.record import FIELDS, IMBALANCE_UNIT, Ledger, record
+from ultraep_kernels.record import FIELDS, IMBALANCE_UNIT, Ledger, bind_record
 from ultraep_vllm.runtime.layout import Layout
+from ultraep_vllm.runtime.routing import Router
 
 RECENT_BYTES = 4 * 2**20  # small enough that a GPU copies it to the host in about 0.2 ms
 _FEWEST_BATCHES, _MOST_BATCHES = 8, 256
@@ -58,22 +58,24 @@ class Recorder:
         self._expert = np.full((layers, layout.positions + 1), -1, np.int32)  # the last column keeps -1 as -1
         self._expert[self._layer, self._position] = np.arange(layout.experts)
         self._backend = backend
-        self._all = Ledger.empty((layout.ranks, layout.homes, layout.slots), self.capacity, device, layers)
-        self._layers = [Ledger(*rows) for rows in zip(self._all.sums, self._all.recent, self._all.history, strict=True)]
-        self._skipped = torch.zeros(1, dtype=torch.int64, device=device)
-        self._mirror = HostMirror([self._all.sums, self._all.recent, self._skipped])
-        self.history = [ledger.history for ledger in self._layers]
+        self._ledger = ledger = Ledger((layers, layout.ranks, layout.homes, layout.slots), self.capacity + 1, device)
+        self.outlook = ledger.outlook
+        self.skipped = ledger.sums.new_zeros(layers, 1)  # each layer's batches that were too small to plan
+        self._mirror = HostMirror([ledger.sums, ledger.recent, ledger.progress, self.skipped])
 
-    def record(self, layer: int, load: torch.Tensor, plan: Plan, resident: torch.Tensor) -> None:
-        record(load, plan, resident, self._layers[layer], self._backend)
+    def bind(self, router: Router) -> Callable[[], None]:
+        """Returns a function that records, as one batch, the layers that `router` has planned since its last call."""
+        return bind_record(router.load, router.plans, router.predicted.slot_expert, self._ledger, self._backend)
 
-    @torch.inference_mode()
-    def count_skipped(self) -> None:
-        self._skipped.add_(1)
+    def count_skipped(self, layer: int) -> None:
+        """For a balancer that launches no kernel to count it. Only the first layer's count is reported."""
+        if layer == 0:
+            with torch.inference_mode():
+                self.skipped[0].add_(1)
 
     @torch.inference_mode()
     def reset(self) -> None:
-        for tensor in (self._all.sums, self._all.history, self._skipped):
+        for tensor in (self._ledger.sums, self._ledger.progress, self._ledger.history, self.skipped):
             tensor.zero_()
 
     @torch.inference_mode()
@@ -83,22 +85,22 @@ class Recorder:
         Experts go by their ids here. Totals have a first axis of layers; `recent_*` have batches, then layers.
         """
         layout = self._layout
-        sums, recent, skipped = self._mirror.read(wait=wait)
+        sums, recent, progress, skipped = self._mirror.read(wait=wait)
         fields, load, shed, borrowed = np.split(sums, np.cumsum([len(FIELDS), layout.positions, layout.positions]), 1)
         reading: Reading = dict(zip(FIELDS, fields.T, strict=True))
         for name in ("imbalance_before", "imbalance_planned"):
             reading[name] = reading[name] / IMBALANCE_UNIT
 
-        end = int(reading["batches"].min())
-        first = min(max(since, int(reading["batches"].max()) - self.capacity, 0), end)
-        rows = recent[:, np.arange(first, end) % self.capacity].swapaxes(0, 1)
+        end = int(progress[0])
+        first = min(max(since, end - self.capacity, 0), end)
+        rows = recent[:, np.arange(first, end) % recent.shape[1]].swapaxes(0, 1)
         tables = rows[..., layout.positions :].reshape(*rows.shape[:2], 3, layout.ranks, layout.slots)
         layer, position = self._layer, self._position
         reading |= {
             "expert_load": load[layer, position],
             "shed": shed[layer, position],
             "borrowed": borrowed,
-            "skipped_small": skipped,
+            "skipped_small": skipped[0],
             "first": np.array([first]),
             "recent_load": rows[:, layer, position],
             "recent_slot_expert": self._expert[layer[..., None], tables[:, :, 0]],

@@ -6,11 +6,14 @@ import numpy as np
 import torch
 
 from ultraep_kernels import Plan, plan
-from ultraep_kernels.stream import stream
+from ultraep_kernels.stream import PREFETCH_PROGRAMS, REPAIR_PROGRAMS, Bank, bind_stream
+from ultraep_kernels.stream.state import MIN_REPLICAS
 from ultraep_vllm.runtime.balancer import Balancer
 from ultraep_vllm.runtime.config import BalancerConfig
 from ultraep_vllm.runtime.errors import BalancerError
 from ultraep_vllm.runtime.store import ExpertStore, synchronize
+
+_CHECKED_TOKENS = 256, 8192  # the fewest, so that there is load to move; the most, so that the check is quick
 
 
 def check_copies(store: ExpertStore, config: BalancerConfig) -> None:
@@ -27,21 +30,46 @@ def check_copies(store: ExpertStore, config: BalancerConfig) -> None:
             wanted = Plan.empty(layout.ranks, layout.slots).slot_expert
             wanted[:, slot] = homes * layout.homes + row
             store.poison(layer, bank)
-            stream(wanted.to(group.device), None, store.addresses[bank][layer], rank=group.rank, backend=config.kernels)
+            fill = bind_stream(store.addresses[bank][layer], store.banks[bank], rank=group.rank, backend=config.kernels)
+            fill(wanted.to(group.device), REPAIR_PROGRAMS, None)
             peer = int(homes[group.rank])
             if _fingerprint(store, layer, layout.homes + bank * layout.slots + slot) != originals[peer][turn]:
-                raise BalancerError(
-                    f"self-check failed: expert {layout.experts_of(peer, layer)[row]} of MoE layer {layer} did not "
-                    f"arrive bit for bit from rank {peer}. Peer access between the two is faulty (on PCIe, turn off "
-                    "ACS and the IOMMU); do not balance on this machine until it is mended"
-                )
+                expert = layout.experts_of(peer, layer)[row]
+                raise _link_fault(f"expert {expert} of MoE layer {layer} did not arrive bit for bit from rank {peer}")
+    for bank, state in enumerate(store.banks):
+        if state.flags is not None and store.domain_size * layout.slots >= MIN_REPLICAS:
+            for order in (1, -1):
+                _check_relay(store, bank, state, order, config)
     synchronize(group.device)
+
+
+def _check_relay(store: ExpertStore, bank: int, state: Bank, order: int, config: BalancerConfig) -> None:
+    """Fill every slot of a domain with one expert. The ranks take turns, so each must relay from all before it."""
+    layout, group, turns = store.layout, store.group, store.domain[::order]
+    original = group.gather(_fingerprint(store, 0, 0))[store.domain[0]]
+    first_ranks = torch.arange(layout.ranks) // store.domain_size * store.domain_size
+    wanted = (first_ranks * layout.homes)[:, None].repeat(1, layout.slots).to(group.device, torch.int32)
+    fill = bind_stream(store.addresses[bank][0], state, rank=group.rank, spins=1, backend=config.kernels)
+    store.poison(0, bank)
+    for turn, rank in enumerate(turns):
+        with group.together():
+            if rank == group.rank:
+                fill(wanted, PREFETCH_PROGRAMS, None)
+                missed = state.missed.tolist()
+                state.missed.zero_()
+                for peer in (peer for peer in turns[:turn] if missed[peer]):
+                    raise _link_fault(f"rank {peer}'s signal that it can relay an expert did not arrive")
+                first = layout.homes + bank * layout.slots
+                if any(_fingerprint(store, 0, first + slot) != original for slot in range(layout.slots)):
+                    raise _link_fault(
+                        f"an expert relayed by ranks {list(turns[: turn + 1])} did not arrive bit for bit"
+                    )
 
 
 def check_plans(balancer: Balancer, top_k: int, max_tokens: int) -> None:
     """Take a skewed batch through the real path, and compare it with the twin's plan and the other ranks'."""
     layout, group, tuning = balancer.layout, balancer.group, balancer.tuning
-    tokens = min(max(tuning.min_tokens, 256), max_tokens)
+    tokens = min(int(np.clip(tuning.min_tokens, *_CHECKED_TOKENS)), max_tokens)
     random = np.random.default_rng(0)
     chance = 1 / np.arange(1, layout.experts + 1)
     ids = random.choice(layout.experts, (tokens, top_k), p=chance / chance.sum())
@@ -51,9 +79,9 @@ def check_plans(balancer: Balancer, top_k: int, max_tokens: int) -> None:
         load, ranks=layout.ranks, slots=layout.slots, copy_cost=tuning.repair_cost, domain_size=tuning.domain_size
     )
 
-    physical = balancer.route(0, torch.tensor(ids, dtype=torch.int32, device=group.device)).cpu().numpy()
+    physical = balancer.route_by_plan(0, torch.tensor(ids, dtype=torch.int32, device=group.device)).cpu().numpy()
     balancer.release(0)
-    found = balancer.plan.slot_expert.tolist(), balancer.plan.slot_quota.tolist()
+    found = balancer.router.plans.slot_expert[0].tolist(), balancer.router.plans.slot_quota[0].tolist()
     balancer.forget()
     plans = group.gather(found)
     with group.together():
@@ -71,6 +99,13 @@ def check_plans(balancer: Balancer, top_k: int, max_tokens: int) -> None:
                 raise _kernel_fault("a token was rerouted to another expert")
             if received.reshape(layout.ranks, -1)[:, bank].tolist() != found[1]:
                 raise _kernel_fault("the replicas' loads differ from their quotas")
+
+
+def _link_fault(what: str) -> BalancerError:
+    return BalancerError(
+        f"self-check failed: {what}. Peer access between these ranks is faulty (on PCIe, turn off ACS and the IOMMU); "
+        "do not balance on this machine until it is mended"
+    )
 
 
 def _kernel_fault(what: str) -> BalancerError:

@@ -1,7 +1,5 @@
 """From loaded weights to balancers, one for each bank, that have passed their self-check."""
 
-from dataclasses import replace
-
 import torch
 
 from ultraep_kernels.backend import uses_triton
@@ -9,6 +7,7 @@ from ultraep_vllm.runtime.balancer import Balancer
 from ultraep_vllm.runtime.config import BalancerConfig
 from ultraep_vllm.runtime.domains import domain_size_for, peer_access
 from ultraep_vllm.runtime.errors import BalancerError
+from ultraep_vllm.runtime.graphs import watch_graphs
 from ultraep_vllm.runtime.group import Group
 from ultraep_vllm.runtime.lane import lane_for
 from ultraep_vllm.runtime.layout import Layout
@@ -35,7 +34,7 @@ def start_balancers(
     store: ExpertStore, shape: ExpertShape, config: BalancerConfig, *, max_tokens: int
 ) -> list[Balancer]:
     """Every rank calls this once its layers are in `store`. `max_tokens` bounds a batch over all ranks."""
-    tuning = connect_and_tune(store, shape, config, max_tokens)
+    tuning = connect_and_tune(store, shape, config)
     return _checked(store.layout, store.group, store, shape, config, tuning, len(store.rows), max_tokens)
 
 
@@ -52,25 +51,18 @@ def start_observers(
     """Balancers that move nothing. They time the links on one made-up expert a rank, and then free it."""
     probe = ExpertStore(Layout.linear(group.size, group.size, slots=1), group, domain_size)
     probe.add_layer([torch.full((2, shape.nbytes), group.rank % 255, dtype=torch.uint8, device=group.device)])
-    tuning = connect_and_tune(probe, shape, config, max_tokens)
+    tuning = connect_and_tune(probe, shape, config)
     group.barrier()
     return _checked(layout, group, None, shape, config, tuning, layers, max_tokens)
 
 
-def connect_and_tune(store: ExpertStore, shape: ExpertShape, config: BalancerConfig, max_tokens: int) -> Tuning:
-    # Host memory has no link for a home to fill. Poison would reach a relay's followers unannounced.
+def connect_and_tune(store: ExpertStore, shape: ExpertShape, config: BalancerConfig) -> Tuning:
+    # A CPU's ranks share one memory, so there is no link for a relay to spare.
     relay = store.group.device.type == "cuda" if config.relay is None else config.relay
+    # Poisoning overwrites the slots without a signal, so a peer could relay the poison.
     store.connect(relay=relay and not config.poison_slots, timeout=config.timeout)
     check_copies(store, config)
-    tuning = tune(store, shape, config)
-    if tuning.min_tokens <= max_tokens:
-        return tuning
-    if config.min_tokens is not None:
-        raise BalancerError(
-            f"'min_tokens' is {config.min_tokens:,}, but a batch has at most {max_tokens:,} tokens, so none would be "
-            "balanced: lower it, or raise --max-num-batched-tokens"
-        )
-    return replace(tuning, min_tokens=max_tokens)
+    return tune(store, shape, config)
 
 
 def _checked(
@@ -83,12 +75,12 @@ def _checked(
     layers: int,
     max_tokens: int,
 ) -> list[Balancer]:
-    recorder = Recorder(layout, layers, group.device, config.kernels)
-    lane, max_pairs = lane_for(group.device, config.kernels, group.rank, config.timeout), max_tokens * shape.top_k
-    balancers = [
-        Balancer(layout, group, store, config, tuning, recorder=recorder, lane=lane, bank=bank, max_pairs=max_pairs)
-        for bank in range(layout.banks)
-    ]
-    for balancer in balancers:
-        check_plans(balancer, shape.top_k, max_tokens)
+    recorder, balancers = Recorder(layout, layers, group.device, config.kernels), []
+    for bank in range(layout.banks):
+        lane, max_pairs = lane_for(group.device, config.kernels, group.rank, config.timeout), max_tokens * shape.top_k
+        balancers.append(
+            Balancer(layout, group, store, config, tuning, recorder=recorder, lane=lane, bank=bank, max_pairs=max_pairs)
+        )
+        check_plans(balancers[-1], shape.top_k, max_tokens)
+        watch_graphs(balancers[-1])
     return balancers

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ultraep_kernels.relay import Relay
-from ultraep_kernels.stream import Addresses
+from ultraep_kernels.stream import Addresses, Bank
 from ultraep_vllm.runtime.errors import BalancerError
 from ultraep_vllm.runtime.group import Group
 from ultraep_vllm.runtime.layout import Layout
@@ -35,7 +34,7 @@ class ExpertStore:
         self.domain_size = domain_size or group.size
         self.rows: list[list[torch.Tensor]] = []  # per layer and tensor: uint8 [layout.rows, row bytes]
         self.addresses: list[list[Addresses]] = []  # per bank and layer, once connected
-        self.relays: list[Relay] = []  # per bank, if relays are on
+        self.banks: list[Bank] = []  # once connected
         self.nbytes = 0
         self._allocator = allocator_for(group.device)
         self._segments: list[Segment] = []
@@ -64,7 +63,7 @@ class ExpertStore:
         """Map the rows of every rank in the domain. All ranks call this, after the same layers."""
         group, layout = self.group, self.layout
         group.require_same((layout, self._places), "hold different experts: give all the same flags")
-        flags = [self._create(Relay.flag_bytes(layout.slots)) for _ in range(layout.banks if relay else 0)]
+        flags = [self._create(Bank.flag_bytes(layout.slots)) for _ in range(layout.banks if relay else 0)]
         for number in flags:
             self._view(number).zero_()
         synchronize(group.device)  # peers read from the next collective on
@@ -86,7 +85,8 @@ class ExpertStore:
             return Addresses(table([place.homes for place in places]), table(slots), sizes, layout.homes)
 
         self.addresses = [[addresses(places, bank) for places in self._places] for bank in range(layout.banks)]
-        self.relays = [Relay(table([(segment, 0)]).view(-1)) for segment in flags]
+        signals = [table([(flags[bank], 0)]).view(-1) if relay else None for bank in range(layout.banks)]
+        self.banks = [Bank(layout.ranks, layout.slots, group.device, each) for each in signals]
 
     @property
     def domain(self) -> range:
@@ -100,6 +100,8 @@ class ExpertStore:
 
     def poison(self, layer: int, bank: int = 0) -> None:
         """Fill a bank's slots with bytes that are NaN in every float format that has one."""
+        for state in self.banks[bank : bank + 1]:
+            state.forget()
         for rows in self.rows[layer]:
             rows.narrow(0, self.layout.homes + bank * self.layout.slots, self.layout.slots).fill_(0xFF)
 

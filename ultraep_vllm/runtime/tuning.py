@@ -1,22 +1,23 @@
 """Measure what a copy costs on this machine, and agree on it."""
 
-import itertools
 import math
 import statistics
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from ultraep_kernels.stream import stream
+from ultraep_kernels.stream import REPAIR_PROGRAMS, Bank, bind_stream
 from ultraep_vllm.runtime.config import BalancerConfig
 from ultraep_vllm.runtime.group import Group
 from ultraep_vllm.runtime.store import ExpertStore
 
 # Below this a batch is too short for its experts' time to follow its load, however cheap a copy is.
 MIN_TOKENS_FLOOR = 64
-_REPEATS = 7
+REPEATS = 7
+# About 2 ms of a GPU's time, in which the launches queue up, so that the host's time stays out of a figure.
+_HEAD_START_CYCLES = 4_000_000
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class ExpertShape:
     dtype: torch.dtype  # of the activations
     top_k: int
     experts: int
+    load_seconds: float | None = None  # one pair's time in the real expert kernel on this rank, if it is known
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,8 @@ class Tuning:
 def tune(store: ExpertStore, shape: ExpertShape, config: BalancerConfig) -> Tuning:
     group = store.group
     # The slowest link and the fastest rank: a copy that only just pays is not worth making.
-    copy_seconds = max(group.gather(_copy_seconds(store, config)))
-    load_seconds = min(group.gather(_load_seconds(group, shape)))
+    copy_seconds = max(group.gather(_copy_seconds(store)))
+    load_seconds = min(group.gather(shape.load_seconds or product_seconds(group, shape)))
     copy_cost = math.ceil(copy_seconds / load_seconds) if config.copy_cost is None else config.copy_cost
     # A batch whose mean rank load is under one copy's cost leaves too little to gain.
     pairs = float(copy_cost * group.size)
@@ -59,7 +61,7 @@ def tune(store: ExpertStore, shape: ExpertShape, config: BalancerConfig) -> Tuni
     return Tuning(copy_cost, min_tokens, load_seconds, copy_seconds, store.domain_size)
 
 
-def _copy_seconds(store: ExpertStore, config: BalancerConfig) -> float:
+def _copy_seconds(store: ExpertStore) -> float:
     """What one copy adds to a launch, with every rank pulling from its neighbour at once."""
     layout, group = store.layout, store.group
     none = torch.full((layout.ranks, layout.slots), -1, dtype=torch.int32, device=group.device)
@@ -68,10 +70,10 @@ def _copy_seconds(store: ExpertStore, config: BalancerConfig) -> float:
 
     def timed(wanted: torch.Tensor) -> float:
         group.barrier()
-        addresses = store.addresses[0][0]
-        return seconds(group, lambda: stream(wanted, None, addresses, rank=group.rank, backend=backend))
+        return seconds(group, lambda: fill(wanted, REPAIR_PROGRAMS, None))
 
-    backend = None if group.device.type == "cpu" else config.kernels  # the interpreter's speed means nothing
+    # This is the twin on a CPU, where the speed of Triton's interpreter means nothing.
+    fill = bind_stream(store.addresses[0][0], Bank(layout.ranks, layout.slots, group.device), rank=group.rank)
     return max(timed(one) - timed(none), 0.0)
 
 
@@ -82,8 +84,8 @@ def _read_seconds(group: Group, shape: ExpertShape) -> float:
     return seconds(group, lambda: target.copy_(source)) / (2 * nbytes) * shape.nbytes
 
 
-def _load_seconds(group: Group, shape: ExpertShape) -> float:
-    """The time of one unit of load, from a matrix product of one expert's size."""
+def product_seconds(group: Group, shape: ExpertShape) -> float:
+    """The time of one unit of load, from an unquantized matrix product of one expert's size."""
     on_gpu = group.device.type == "cuda"
     tokens, width = 4096 if on_gpu else 256, max(shape.weights // shape.hidden, 1)
     generator = torch.Generator(group.device).manual_seed(0)  # the global one is the sampler's
@@ -100,13 +102,21 @@ def _load_seconds(group: Group, shape: ExpertShape) -> float:
 
 
 def seconds(group: Group, work: Callable[[], object]) -> float:
+    return typical([seconds_once(group.device, work) for _ in range(1 + REPEATS)], group.device)
+
+
+def seconds_once(device: torch.device, work: Callable[[], object]) -> float:
+    if device.type == "cpu":
+        return timeit.timeit(work, number=1)
+    started, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(_HEAD_START_CYCLES)
+    started.record()
     work()
-    if group.device.type == "cpu":
-        return min(timeit.repeat(work, number=1, repeat=_REPEATS))  # other processes only ever add time
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(_REPEATS + 1)]
-    torch.cuda._sleep(5_000_000)  # lets the launches queue up, so that the host's time stays out of the figure
-    for event in events:
-        work()
-        event.record()
-    events[-1].synchronize()
-    return float(statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events))) / 1000
+    ended.record()
+    ended.synchronize()
+    return float(started.elapsed_time(ended)) / 1000
+
+
+def typical(times: Sequence[float], device: torch.device) -> float:
+    """The first time includes compiling. On a CPU, other processes only ever add time."""
+    return min(times[1:]) if device.type == "cpu" else statistics.median(times[1:])

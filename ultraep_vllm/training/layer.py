@@ -18,7 +18,7 @@ from ultraep_vllm.runtime.store import ExpertStore
 from ultraep_vllm.runtime.tuning import ExpertShape
 from ultraep_vllm.training.functions import Homes, LinearMap, Projection, Send
 from ultraep_vllm.training.replicas import Pass, Replicas
-from ultraep_vllm.training.routing import Router
+from ultraep_vllm.training.routing import TrainingRouter
 from ultraep_vllm.training.weights import ExpertWeights, own_experts
 
 # Not measured, as a server's is, because another cost gives another plan and so other rounding.
@@ -71,9 +71,9 @@ class BalancedExperts:
         nbytes = sum(parameter[0].nbytes for parameter in layers[0].parameters.values())
         hidden = up.shape[1 if layers[0].transposed else 2]
         self.shape = ExpertShape(hidden, up[0].numel() + layers[0].down[0].numel(), nbytes, up.dtype, top_k, experts)
-        self.tuning = connect_and_tune(store, self.shape, self.config, max_tokens=1)
+        self.tuning = connect_and_tune(store, self.shape, self.config)
         self.layers, self.balance, self._max_in_flight = layers, balance, max_in_flight
-        self._router = Router(self.layout, self.tuning, self.group, device, len(layers), max_in_flight)
+        self._router = TrainingRouter(self.layout, self.tuning, self.group, device, len(layers), max_in_flight)
         self.recorder, self._dispatcher = self._router.recorder, Dispatcher(self.group)
         self._in_flight = [weakref.WeakSet[Pass]() for _ in layers]
         self._previous_node = 0

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 import torch.distributed as dist
 
 from ultraep_kernels import Plan
+from ultraep_kernels.launch import Stream
 from ultraep_kernels.reduce import reduce
-from ultraep_kernels.stream import stream
+from ultraep_kernels.stream import REPAIR_PROGRAMS, Fill, bind_stream
 from ultraep_vllm.runtime.lane import Wait, lane_for, nothing
 from ultraep_vllm.runtime.layout import Layout
 from ultraep_vllm.runtime.store import ExpertStore
@@ -58,6 +59,11 @@ class Replicas:
         self._filled: Wait = nothing
         self._reduced: Wait = nothing
 
+    @cached_property
+    def _fills(self) -> list[Fill]:
+        """The weights change between steps, so these never count on what a slot holds."""
+        return [bind_stream(each, self._store.banks[0], rank=self._group.rank()) for each in self._store.addresses[0]]
+
     def check_in_place(self, layer: int) -> None:
         for name, parameter in self._layers[layer].parameters.items():
             if parameter.data_ptr() != self._rows[layer][name].data_ptr():
@@ -69,10 +75,8 @@ class Replicas:
     def fill(self, work: Pass) -> None:
         """Start to stream the replicas, unless the slots still hold them."""
         if self._in_slots is not work.plan:
-            self._in_slots, addresses = work.plan, self._store.addresses[0][work.layer]
-            self._filled = self._lane.submit(
-                partial(stream, work.plan.slot_expert, None, addresses, rank=self._group.rank())
-            )
+            self._in_slots = work.plan
+            self._filled = self._lane.submit(partial(self._fills[work.layer], work.plan.slot_expert, REPAIR_PROGRAMS))
 
     def weight(self, work: Pass, name: str, row: int) -> torch.Tensor:
         if row >= self._store.layout.homes:
@@ -92,11 +96,11 @@ class Replicas:
         # Once all ranks have done the previous sums and passed the fence, that bank is free to be written again.
         self._reduced()
         self.fence()
-        gradients, sources = dict(work.gradients), self._sources[self._bank]
+        gradients, sources, rank = dict(work.gradients), self._sources[self._bank], self._group.rank()
 
-        def add_up() -> None:
+        def add_up(stream: Stream) -> None:
             for name, gradient in gradients.items():
-                reduce(work.plan.slot_expert, sources[name], out=gradient.flatten(1), rank=self._group.rank())
+                reduce(work.plan.slot_expert, sources[name], out=gradient.flatten(1), rank=rank, stream=stream)
 
         work.reduced = self._reduced = self._lane.submit(add_up)
         self._bank ^= 1

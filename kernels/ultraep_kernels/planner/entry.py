@@ -1,14 +1,16 @@
 """Check the arguments of a plan and hand it to the kernel or its twin."""
 
+from collections.abc import Callable
+from functools import partial
 from numbers import Integral
 
 import numpy as np
 import torch
 
-from ultraep_kernels.backend import Backend, uses_triton
+from ultraep_kernels.backend import Backend, compiled_for, uses_triton
 from ultraep_kernels.checks import check_table, describe
-from ultraep_kernels.planner.kernel import launch, scratch_size
-from ultraep_kernels.planner.search import row_count
+from ultraep_kernels.planner.kernel import bind_kernel, scratch_size
+from ultraep_kernels.planner.search import CEILINGS, row_count
 from ultraep_kernels.planner.twin import plan_twin
 from ultraep_kernels.tables import Plan
 
@@ -41,36 +43,85 @@ def plan(
     _check_load(load)
     ranks = _whole_number("ranks", ranks, 1, MAX_RANKS)
     slots = _whole_number("slots", slots, 0, MAX_SLOTS)
-    copy_cost = _whole_number("copy_cost", copy_cost, 0, MAX_COPY_COST)
-    domain_size = ranks if domain_size is None else _whole_number("domain_size", domain_size, 1, ranks)
-    if ranks % domain_size:
-        raise ValueError(f"domain_size must divide the {ranks} ranks, got {domain_size}")
     if out is None:
         out = Plan.empty(ranks, slots, load.device)
     check_table("out.slot_expert", out.slot_expert, (ranks, slots), load.device)
-    check_table("out.slot_quota", out.slot_quota, (ranks, slots), load.device)
-    if resident is not None:
-        resident = resident.contiguous()
-        check_table("resident", resident, (ranks, slots), load.device)
-
-    on_triton = uses_triton(load.device, backend)
-    if slots == 0:
-        return out
-    if on_triton:
-        if scratch is None:
-            scratch = scratch_for(ranks, slots, domain_size, load.device)
-        check_table("scratch", scratch, (scratch_size(ranks, slots, domain_size),), load.device)
-        launch(load.contiguous(), copy_cost, resident, domain_size, out, scratch)
-    else:
-        held = np.full((ranks, slots), -1, np.int32) if resident is None else resident.numpy()
-        tables = out.slot_expert.numpy(), out.slot_quota.numpy()
-        plan_twin(load.contiguous().numpy(), copy_cost, held, domain_size, row_count(slots), *tables)
+    resident = None if resident is None else resident.contiguous()
+    domain_size = ranks if domain_size is None else domain_size
+    bind_plan(len(load), out, copy_cost, domain_size, resident, scratch, backend=backend)(load.contiguous())
     return out
+
+
+def bind_plan(
+    experts: int,
+    out: Plan,
+    copy_cost: int,
+    domain_size: int,
+    resident: torch.Tensor | None = None,
+    scratch: torch.Tensor | None = None,
+    *,
+    out_load: torch.Tensor | None = None,
+    backend: Backend | None = None,
+) -> Callable[[torch.Tensor], None]:
+    """`plan` with all but its load checked and fixed. `out_load`, int32 [experts], gets a copy of each load."""
+    (ranks, slots), device = out.slot_expert.shape, out.slot_expert.device
+    copy_cost, domain_size = _check_settings(out, copy_cost, domain_size)
+    if resident is not None:
+        check_table("resident", resident, (ranks, slots), device)
+    if out_load is not None:
+        check_table("out_load", out_load, (experts,), device)
+    on_triton = uses_triton(device, backend)
+    if slots == 0:
+        return lambda load: None
+    if on_triton:
+        scratch = scratch_for(ranks, slots, domain_size, device) if scratch is None else scratch
+        check_table("scratch", scratch, (scratch_size(ranks, slots, domain_size),), device)
+        # The interpreter runs programs one after another. With one for every ceiling, a plan would take minutes.
+        programs = CEILINGS if compiled_for() else 1
+        return bind_kernel(experts, copy_cost, resident, domain_size, out, out_load, scratch, programs)
+    held = np.full((ranks, slots), -1, np.int32) if resident is None else resident.numpy()
+    settings = copy_cost, held, domain_size, row_count(slots), out.slot_expert.numpy(), out.slot_quota.numpy()
+    kept = np.empty(experts, np.int32) if out_load is None else out_load.numpy()
+
+    def plan_on_cpu(load: torch.Tensor) -> None:
+        kept[:] = load.numpy()
+        plan_twin(kept, *settings)
+
+    return plan_on_cpu
+
+
+def bind_plans(
+    loads: torch.Tensor, out: Plan, copy_cost: int, domain_size: int, backend: Backend | None = None
+) -> Callable[[], None]:
+    """Plans for all layers at once, with the least work and memory. `loads` and `out` have a first axis of layers."""
+    (layers, ranks, slots), experts = out.slot_expert.shape, loads.shape[-1]
+    check_table("loads", loads, (layers, experts), out.slot_expert.device)
+    copy_cost, domain_size = _check_settings(out, copy_cost, domain_size)
+    if uses_triton(loads.device, backend):
+        scratch = loads.new_zeros(scratch_size(ranks, slots, domain_size, layers, programs=1))
+        return partial(bind_kernel(experts, copy_cost, None, domain_size, out, None, scratch, programs=1), loads)
+    planners = [bind_plan(experts, out.of_layer(layer), copy_cost, domain_size) for layer in range(layers)]
+
+    def plan_on_cpu() -> None:
+        for planner, load in zip(planners, loads, strict=True):
+            planner(load)
+
+    return plan_on_cpu
 
 
 def scratch_for(ranks: int, slots: int, domain_size: int, device: torch.device) -> torch.Tensor:
     """Working memory for one call of `plan` at a time."""
-    return torch.empty(scratch_size(ranks, slots, domain_size), dtype=torch.int32, device=device)
+    return torch.zeros(scratch_size(ranks, slots, domain_size), dtype=torch.int32, device=device)
+
+
+def _check_settings(out: Plan, copy_cost: int, domain_size: int) -> tuple[int, int]:
+    shape, device = tuple(out.slot_expert.shape), out.slot_expert.device
+    check_table("out.slot_expert", out.slot_expert, shape, device)
+    check_table("out.slot_quota", out.slot_quota, shape, device)
+    domain_size = _whole_number("domain_size", domain_size, 1, shape[-2])
+    if shape[-2] % domain_size:
+        raise ValueError(f"domain_size must divide the {shape[-2]} ranks, got {domain_size}")
+    return _whole_number("copy_cost", copy_cost, 0, MAX_COPY_COST), domain_size
 
 
 def _check_load(load: torch.Tensor) -> None:

@@ -3,7 +3,6 @@
 import torch
 
 from ultraep_vllm.runtime.errors import BalancerError
-from ultraep_vllm.runtime.memory.cuda import CudaAllocator
 from ultraep_vllm.runtime.memory.host import HostAllocator
 from ultraep_vllm.runtime.memory.segment import Allocator
 
@@ -12,6 +11,8 @@ def allocator_for(device: torch.device) -> Allocator:
     if device.type == "cpu":
         return HostAllocator()
     if device.type == "cuda" and torch.version.hip is None:
+        from ultraep_vllm.runtime.memory.cuda import CudaAllocator  # a torch without CUDA comes without its bindings
+
         return CudaAllocator(device)
     kind = "ROCm" if device.type == "cuda" else device.type
     raise BalancerError(f"peer memory exists for NVIDIA GPUs and CPUs, not yet for {kind}: run without the balancer")

@@ -3,6 +3,6 @@
 An attempt is one warp. Its tables are flat vectors in registers, and it reads one entry by a masked reduction.
 """
 
-from ultraep_kernels.planner.kernel.bisection import launch, scratch_size
+from ultraep_kernels.planner.kernel.bisection import bind_kernel, scratch_size
 
-__all__ = ["launch", "scratch_size"]
+__all__ = ["bind_kernel", "scratch_size"]

@@ -1,9 +1,14 @@
-"""Attempt every row at every ceiling side by side, then read the bisection off the verdicts."""
+"""Attempt every row at every ceiling side by side. The last program to finish reads the bisection off the verdicts."""
+
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import triton
 import triton.language as tl
 
+from ultraep_kernels.arrival import is_last_to_arrive
+from ultraep_kernels.launch import Launch
 from ultraep_kernels.planner import search
 from ultraep_kernels.planner.kernel.closing import close_ranks
 from ultraep_kernels.planner.kernel.domain import first_expert, read_ranks, read_residents, shift_to_fit
@@ -24,38 +29,41 @@ TOO_SLOW = tl.constexpr(2**31 - 2)  # ...or this, if it fits but gains nothing
 _ENTRIES_PER_WARP = 512  # of the longest vector; more would spill
 
 
-def scratch_size(ranks: int, slots: int, domain_size: int) -> int:
-    """Each attempt's verdict, then each attempt's two tables."""
-    return search.row_count(slots) * search.CEILINGS * (ranks // domain_size + 2 * ranks * slots)
+def scratch_size(ranks: int, slots: int, domain_size: int, layers: int = 1, programs: int = search.CEILINGS) -> int:
+    """For each domain, the programs that are done, and each program's verdict and two tables."""
+    return layers * ranks // domain_size * (1 + search.row_count(slots) * programs * (1 + 2 * domain_size * slots))
 
 
-def launch(
-    load: torch.Tensor,
+def bind_kernel(
+    experts: int,
     copy_cost: int,
     resident: torch.Tensor | None,
     domain_size: int,
     out: Plan,
+    out_load: torch.Tensor | None,
     scratch: torch.Tensor,
-) -> None:
-    ranks, slots = out.slot_expert.shape
-    domains, rows = ranks // domain_size, search.row_count(slots)
+    programs: int,
+) -> Callable[[torch.Tensor], None]:
+    """`programs` share each row: one for every ceiling is the quickest, and one that bisects is the least work."""
+    ranks, slots = out.slot_expert.shape[-2:]
+    rows = search.row_count(slots)
     first_row = rows - search.STYLES if copy_cost == 0 else int(resident is None)
-    rows -= first_row
     # Only a reduction over a whole warp is one instruction.
     expert_block, rank_block, cell_block = (
         max(32, triton.next_power_of_2(size))
-        for size in (-(-len(load) * domain_size // ranks), domain_size, domain_size * slots)
+        for size in (-(-experts * domain_size // ranks), domain_size, domain_size * slots)
     )
-    warps = max(1, max(expert_block, 2 * cell_block) // _ENTRIES_PER_WARP)
-    # The interpreter runs programs one after another, so there a row's one program tries only what the bisection reads.
-    in_turn = not isinstance(attempt_kernel, triton.JITFunction)
-    attempt_kernel[(1 if in_turn else search.CEILINGS, rows, domains)](
-        load,
-        resident,
-        scratch,
-        copy_cost,
-        first_row,
-        EXPERTS=len(load),
+    launch = Launch(
+        plan_kernel,
+        max(1, max(expert_block, 2 * cell_block) // _ENTRIES_PER_WARP),
+        resident=resident,
+        slot_expert=out.slot_expert,
+        slot_quota=out.slot_quota,
+        out_load=out_load,
+        scratch=scratch,
+        copy_cost=copy_cost,
+        first_row=first_row,
+        EXPERTS=experts,
         RANKS=ranks,
         DOMAIN=domain_size,
         SLOTS=slots,
@@ -63,24 +71,29 @@ def launch(
         RANK_BLOCK=rank_block,
         CELL_BLOCK=cell_block,
         SPARES=copy_cost == 0,
-        IN_TURN=in_turn,
-        num_warps=warps,
+        PROGRAMS=programs,
     )
-    choose_kernel[(domains,)](
-        scratch,
-        out.slot_expert,
-        out.slot_quota,
-        rows,
-        CELLS=domain_size * slots,
-        CELL_BLOCK=cell_block,
-        num_warps=warps,
-    )
+    return partial(launch, (programs, rows - first_row, out.slot_expert.numel() // (domain_size * slots)), None)
 
 
-@triton.jit(do_not_specialize=["loads", "resident", "scratch", "copy_cost", "first_row"])
-def attempt_kernel(
+@triton.jit(
+    do_not_specialize=[
+        "loads",
+        "resident",
+        "slot_expert",
+        "slot_quota",
+        "out_load",
+        "scratch",
+        "copy_cost",
+        "first_row",
+    ]
+)
+def plan_kernel(
     loads: tl.tensor,
     resident: tl.tensor,
+    slot_expert: tl.tensor,
+    slot_quota: tl.tensor,
+    out_load: tl.tensor,
     scratch: tl.tensor,
     copy_cost: tl.tensor,
     first_row: tl.tensor,
@@ -92,9 +105,16 @@ def attempt_kernel(
     RANK_BLOCK: tl.constexpr,
     CELL_BLOCK: tl.constexpr,
     SPARES: tl.constexpr,
-    IN_TURN: tl.constexpr,
+    PROGRAMS: tl.constexpr,
 ) -> None:
-    row, first_rank = first_row + tl.program_id(1), tl.program_id(2) * DOMAIN
+    """The grid is the programs of a row, the rows, and the domains of all layers."""
+    CELLS: tl.constexpr = DOMAIN * SLOTS
+    domain, programs = tl.program_id(2), PROGRAMS * tl.num_programs(1)
+    row, first_rank = first_row + tl.program_id(1), domain * DOMAIN % RANKS
+    loads += domain * DOMAIN // RANKS * EXPERTS
+    # The counters come first, so that they stay zero whatever the grid of the next launch is.
+    verdicts = scratch + tl.num_programs(2) + domain * programs * (1 + 2 * CELLS)
+    program = tl.program_id(1) * PROGRAMS + tl.program_id(0)
     offset = first_expert(first_rank, EXPERTS, RANKS)
     expert, cell = offset + tl.arange(0, EXPERT_BLOCK), tl.arange(0, CELL_BLOCK)
     home = expert * RANKS // EXPERTS - first_rank
@@ -115,10 +135,8 @@ def attempt_kernel(
     limit = (row + STYLES - 1) // STYLES
     rounds = tl.minimum(tl.maximum(limit, 2 * limit - 4), max(SLOTS, RELAYED_ROUNDS))
     copy_time = rounds.to(tl.int64) * -(-copy_cost >> unit_shift)
-    attempts = tl.num_programs(1) * tl.num_programs(2) * CEILINGS
-    first_attempt = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * CEILINGS
-    low, probe = tl.program_id(0), tl.program_id(0)
-    high = low + (CEILINGS if IN_TURN else 1)
+    low, probe, verdict = tl.program_id(0), tl.program_id(0), tl.full([], FAILED, tl.int32)
+    high = low + CEILINGS // PROGRAMS
     while low < high:
         ceiling = mean + ((busiest - mean).to(tl.int64) * (probe * probe) // (CEILINGS * CEILINGS)).to(tl.int32)
         fits, chosen, quota, left = busiest < 0, held, tl.zeros_like(cell), load
@@ -150,39 +168,35 @@ def attempt_kernel(
             chosen = tl.where(quota > 0, chosen, -1)
             if SPARES:
                 chosen = fill_spares(chosen, left, home, key_shift, DOMAIN, SLOTS)
-            tables = scratch + attempts + (first_attempt + probe) * (2 * DOMAIN * SLOTS) + cell
-            tl.store(tables, tl.where(chosen >= 0, chosen + offset, -1), mask=cell < DOMAIN * SLOTS)
-            tl.store(tables + DOMAIN * SLOTS, quota << unit_shift, mask=cell < DOMAIN * SLOTS)
-        time = ceiling + copy_time
-        time = tl.where((time < busiest) | SPARES, time, TOO_SLOW).to(tl.int32)
-        tl.store(scratch + first_attempt + probe, tl.where(fits, time, FAILED))
+            tables = verdicts + programs + program * (2 * CELLS) + cell
+            tl.store(tables, tl.where(chosen >= 0, chosen + offset, -1), mask=cell < CELLS)
+            tl.store(tables + CELLS, quota << unit_shift, mask=cell < CELLS)
+            verdict = tl.where((ceiling + copy_time < busiest) | SPARES, ceiling + copy_time, TOO_SLOW).to(tl.int32)
         low, high = tl.where(fits, low, probe + 1), tl.where(fits, probe, high)
         probe = (low + high) // 2
+    tl.store(verdicts + program, verdict)
+
+    if is_last_to_arrive(scratch + domain, programs):
+        winner, is_planned = choose(verdicts, tl.num_programs(1), PROGRAMS)
+        won, is_cell = verdicts + programs + winner * (2 * CELLS) + cell, cell < CELLS
+        experts = tl.load(won, mask=is_cell & is_planned, other=-1, cache_modifier=".cg")
+        quotas = tl.load(won + CELLS, mask=is_cell & is_planned, other=0, cache_modifier=".cg")
+        tl.store(slot_expert + domain * CELLS + cell, experts, mask=is_cell)
+        tl.store(slot_quota + domain * CELLS + cell, quotas, mask=is_cell)
+        if out_load is not None:
+            tl.store(out_load + expert, tl.load(loads + expert, mask=home < DOMAIN), mask=home < DOMAIN)
 
 
-@triton.jit(do_not_specialize=["scratch", "slot_expert", "slot_quota", "rows"])
-def choose_kernel(
-    scratch: tl.tensor,
-    slot_expert: tl.tensor,
-    slot_quota: tl.tensor,
-    rows: tl.tensor,
-    CELLS: tl.constexpr,
-    CELL_BLOCK: tl.constexpr,
-) -> None:
-    domain, row = tl.program_id(0), tl.arange(0, 32)
-    first_attempt = (domain * rows + row) * CEILINGS
-    low, probe, high = tl.zeros_like(row), tl.zeros_like(row), tl.where(row < rows, CEILINGS, 0)
+@triton.jit
+def choose(verdicts: tl.tensor, rows: tl.tensor, PROGRAMS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Bisect each row's verdicts. Returns the program with the quickest plan, and whether that plan gains anything."""
+    row = tl.arange(0, 32)
+    low, probe, high = tl.zeros_like(row), tl.zeros_like(row), tl.where(row < rows, PROGRAMS, 0)
     time = tl.full([32], FAILED, tl.int32)
-    for _ in tl.static_range(PROBES):
-        verdict = tl.load(scratch + first_attempt + probe, mask=low < high, other=FAILED)
+    for _ in tl.static_range(PROBES if PROGRAMS > 1 else 1):
+        verdict = tl.load(verdicts + row * PROGRAMS + probe, mask=low < high, other=FAILED, cache_modifier=".cg")
         fits = verdict != FAILED
         time, low, high = tl.where(fits, verdict, time), tl.where(fits, low, probe + 1), tl.where(fits, probe, high)
         probe = (low + high) // 2
-
     least = tl.min(time)
-    winner = tl.min(tl.where(time == least, first_attempt + high, FAILED))
-    cell = tl.arange(0, CELL_BLOCK)
-    tables = scratch + tl.num_programs(0) * rows * CEILINGS + winner * (2 * CELLS) + cell
-    is_planned = (cell < CELLS) & (least < TOO_SLOW)
-    tl.store(slot_expert + domain * CELLS + cell, tl.load(tables, mask=is_planned, other=-1), mask=cell < CELLS)
-    tl.store(slot_quota + domain * CELLS + cell, tl.load(tables + CELLS, mask=is_planned, other=0), mask=cell < CELLS)
+    return tl.min(tl.where(time == least, row * PROGRAMS + high, FAILED)), least < TOO_SLOW

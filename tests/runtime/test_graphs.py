@@ -1,0 +1,128 @@
+"""The balancer on its side stream and in captured graphs: on a GPU if there is one, else on the stand-in."""
+
+import itertools
+import random
+
+import pytest
+import torch
+
+from tests.runtime.model import Model, skewed_ids
+from tests.support import gpu
+from tests.support.gpu.streams import SCHEDULES
+from tests.support.ranks import run_ranks
+
+LAYERS, EXPERTS, SMALL, LARGE = 3, 8, 4, 96
+
+
+class Passes:
+    """Runs layers eagerly, or in graphs that are captured when first needed and then only replayed."""
+
+    def __init__(self, group, **settings):
+        self.model, self._graphs, self._seeds = Model(group, **settings).start(), {}, itertools.count()
+        self._inputs = {size: self.model.inputs(0, size) for size in (SMALL, LARGE)}
+        self._ids = {
+            (layer, size): skewed_ids(0, size, EXPERTS).to(group.device)
+            for layer in range(LAYERS)
+            for size in self._inputs
+        }
+        self.run([("eager", [step]) for step in self._ids])  # as vLLM does, so that nothing compiles in a capture
+        self.model.balancer.forget()
+
+    def run(self, pieces, hot=None):
+        """One forward pass. A piece is how to run it, and its steps, each a layer and its number of tokens.
+
+        `hot` seeds each layer's hot experts; by default they are new.
+        """
+        steps, seed = [step for _, piece in pieces for step in piece], next(self._seeds)
+        for layer, size in steps:
+            self._ids[layer, size].copy_(skewed_ids(10 * (seed if hot is None else hot) + layer, size, EXPERTS))
+        outputs = [output for how, piece in pieces for output in self._piece(how, tuple(piece))]
+        self.model.balancer.finish()
+        for (layer, size), output in zip(steps, outputs, strict=True):
+            self.model.assert_same_answer(output, layer, self._inputs[size], self._ids[layer, size])
+        return steps
+
+    def forward(self, steps):
+        return [self.model.run(layer, self._inputs[size], self._ids[layer, size])[0] for layer, size in steps]
+
+    def _piece(self, how, steps):
+        if how == "eager":
+            return self.forward(steps)
+        if how == "capture" or steps not in self._graphs:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                self._graphs[steps] = graph, self.forward(steps)
+        graph, outputs = self._graphs[steps]
+        graph.replay()
+        return outputs
+
+
+def use_schedule(schedule):
+    if stand_in := gpu.installed():
+        stand_in.queue.schedule = schedule
+
+
+def every_order_of_whole_passes(group):
+    passes, whole = Passes(group, poison_slots=True), [(layer, LARGE) for layer in range(LAYERS)]
+    for number, order in enumerate(itertools.product(("eager", "capture", "replay"), repeat=3)):
+        use_schedule(SCHEDULES[number % 2])
+        for how in order:
+            passes.run([(how, whole)], hot=number)
+    return passes.model.reading()
+
+
+def test_eager_steps_captures_and_replays_in_every_order():
+    reading = run_ranks(2, every_order_of_whole_passes, triton="compiled")[0]
+    assert reading["batches"].tolist() == [81] * LAYERS
+    assert reading["copies"].min() > 0
+    assert reading["prefetches"][1:].min() > 0
+
+
+def any_layers_in_any_pieces(group, settings):
+    """The ranks agree on the layers and sizes. Each decides for itself where to cut a pass, and what to replay."""
+    passes, shared, own = Passes(group, **settings), random.Random(0), random.Random(1 + group.rank)
+    planned = [0] * LAYERS
+    for number in range(50):
+        use_schedule(own.choice(SCHEDULES))
+        pieces = []
+        for layer in range(LAYERS):
+            if shared.random() < 0.85:
+                if not pieces or own.random() < 0.7:
+                    pieces.append((own.choice(["eager", "eager", "replay", "replay", "capture"]), []))
+                pieces[-1][1].append((layer, shared.choice([SMALL, LARGE, LARGE, LARGE])))
+        for layer, size in passes.run(pieces, hot=number // 5):
+            planned[layer] += size == LARGE
+    return planned, passes.model.reading()
+
+
+@pytest.mark.parametrize(("ranks", "settings"), [(2, {"poison_slots": True}), (4, {"relay": True})])
+def test_any_subset_of_layers_at_any_sizes_eager_and_captured(ranks, settings):
+    for planned, reading in run_ranks(ranks, any_layers_in_any_pieces, settings, triton="compiled"):
+        assert reading["batches"].tolist() == planned == reading["recent_load"].any(2).sum(0).tolist()
+        assert reading["prefetches"].sum() > 0
+
+
+def replicas_missing_in_a_replay(group, cuts):
+    """For each layer but the first: the replicas of its plan, and those that its slots lacked before it ran."""
+    passes = Passes(group)
+    balancer, held = passes.model.balancer, torch.zeros(LAYERS, 2, 2, dtype=torch.int32, device=group.device)
+    route = balancer.route
+
+    def look_and_route(layer, *args):
+        balancer.wait_for_slots()
+        held[layer].copy_(balancer.store.banks[0].held)
+        return route(layer, *args)
+
+    balancer.route = look_and_route
+    for _ in range(4):
+        passes.run([("replay", [(layer, LARGE) for layer in piece]) for piece in cuts], hot=0)
+    wanted, first_keys = balancer.router.plans.slot_expert, torch.arange(LAYERS, device=group.device) * EXPERTS
+    missing = (wanted >= 0) & (wanted + first_keys[:, None, None] != held)
+    return (wanted >= 0).sum((1, 2)).tolist()[1:], missing.sum((1, 2)).tolist()[1:]
+
+
+@pytest.mark.parametrize("cuts", [[[0, 1, 2]], [[0], [1], [2]]], ids=["whole", "piecewise"])
+def test_a_replay_prefetches_and_exposes_no_copy_on_steady_load(cuts):
+    for replicas, missing in run_ranks(2, replicas_missing_in_a_replay, cuts, triton="compiled"):
+        assert min(replicas) > 0
+        assert missing == [0, 0]

@@ -1,0 +1,72 @@
+"""The stand-in GPU must notice the faults that the other tests count on it to notice."""
+
+import pytest
+import torch
+
+from tests.support import gpu
+from ultraep_kernels.route_home import bind_route_home
+from ultraep_vllm.runtime.errors import BalancerError
+from ultraep_vllm.runtime.side_stream import StreamLane
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver is in use")
+
+
+@pytest.fixture
+def side():
+    """A lane, and a job that adds 1 to a counter."""
+    stand_in, counter = gpu.install(), torch.zeros(1)
+
+    def job(stream):
+        stand_in.queue.submit(stand_in.objects[stream], lambda: counter.add_(1))
+
+    yield StreamLane(), job, counter
+    stand_in.queue.schedule = "late"
+
+
+def test_side_work_waits_until_something_waits_for_it(side):
+    lane, job, counter = side
+    first, second = lane.submit(job), lane.submit(job)
+    assert counter == 0
+    first()
+    assert counter == 1
+    second()
+    assert counter == 2
+
+
+@pytest.mark.parametrize(("schedule", "seen"), [("late", 0), ("early", 1)])
+def test_a_graph_runs_nothing_until_it_is_replayed_and_then_in_either_order(side, schedule, seen):
+    lane, job, counter = side
+    graph, calls, ids = torch.cuda.CUDAGraph(), torch.zeros(1, dtype=torch.int64), torch.zeros(1, 1, dtype=torch.int32)
+    route_home = bind_route_home(ids[0], homes=1, slots=1, calls=calls, backend="triton")
+    with torch.cuda.graph(graph):
+        wait = lane.submit(job)
+        unordered = counter.clone()
+        wait()
+        route_home(ids, ids)
+    assert (counter, calls) == (0, 0)
+    gpu.installed().queue.schedule = schedule
+    graph.replay()
+    assert (counter, calls, unordered) == (1, 1, seen)
+
+
+def test_a_capture_must_join_its_side_stream(side):
+    lane, job, _ = side
+    with pytest.raises(gpu.CudaError, match="UNJOINED"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        lane.submit(job)
+
+
+def test_no_wait_may_cross_the_edge_of_a_capture(side):
+    lane, job, _ = side
+    before = lane.submit(job)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        with pytest.raises(BalancerError, match="CAPTURE_ISOLATION"):
+            before()
+        inside = lane.submit(job)
+        inside()
+    with pytest.raises(BalancerError, match="CAPTURED_EVENT"):
+        inside()
+
+
+def test_the_host_may_not_read_a_value_during_a_capture(side):
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(gpu.CudaError, match="host waits"):
+        side[2].item()

@@ -1,0 +1,45 @@
+"""`vllm serve` in spawned processes, on the compiled kernels, with relay and prefetch on."""
+
+from pydoc_data.topics import topics
+
+import pytest
+
+from tests.support import on_stand_in
+from tests.support.answers import assert_same_answers
+from tests.support.checkpoints import reference
+from tests.support.serving import balanced, granite, tiny
+
+KERNELS = {f"{name}_kernel" for name in ("count", "plan", "stream", "reroute", "record", "route_home")}
+
+
+def served(model, references, folder, settings):
+    """The stats and each rank's report, after every prompt has been answered twice as transformers answers it."""
+    settings, env = on_stand_in.SETTINGS | settings, on_stand_in.environment(folder)
+    with balanced(model, "-tp", 4, *on_stand_in.FLAGS, settings=settings, env=env, fresh=True) as server:
+        for expected in references * 2:
+            assert_same_answers(server, [expected])
+        stats = server.stats()
+    reports = on_stand_in.reports(folder)
+    assert [set(report["launches"]) for report in reports] == [KERNELS] * 4
+    assert min(stats["prefetched_copies"], stats["exposed_copies"], stats["skipped_small"]) > 0
+    assert stats["imbalance_after"] < stats["imbalance_before"]
+    return stats, *(sum(report[name] for report in reports) for name in ("asked", "missed"))
+
+
+def test_a_hot_expert_is_relayed(tmp_path):
+    """With one choice a token, this model's first expert needs a replica on every other rank."""
+    model = tiny(top_k=1)
+    _, asked, missed = served(model.path, model.references[2:4], tmp_path, {"copy_cost": 1, "min_tokens": 32})
+    assert missed < asked
+
+
+@pytest.mark.slow
+def test_granite(tmp_path):
+    model = granite()
+    references = reference(model, [topics[name][:1400] for name in ("compound", "specialnames")])
+    stats, asked, missed = served(model, references, tmp_path, {"copy_cost": 4, "min_tokens": 64})
+    assert missed < asked
+    print(
+        f"Imbalance {stats['imbalance_before']:.3f} to {stats['imbalance_after']:.3f}; {stats['prefetched_copies']} "
+        f"copies ahead and {stats['exposed_copies']} exposed; {asked - missed} of {asked} chunks relayed"
+    )

@@ -1,0 +1,110 @@
+"""The driver's virtual memory API on anonymous files. As on a GPU, a mapping faults until it is given access."""
+
+import ctypes
+import itertools
+import mmap
+import os
+
+from cuda.bindings import driver as cuda
+
+from tests.support.gpu.streams import CudaError
+
+_FIXED, _NO_ACCESS = 0x10, 0
+_DESCRIPTOR = cuda.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+_libc = ctypes.CDLL(None)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_libc.mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+def put(address, value, kind=ctypes.c_uint64):
+    kind.from_address(address).value = value
+
+
+def require(condition, reason):
+    if not condition:
+        raise CudaError("INVALID_VALUE", reason)
+
+
+class Memory:
+    """Each `cu` method is the driver's function of that name."""
+
+    def __init__(self):
+        self.granule = mmap.PAGESIZE  # a GPU's is 2 MiB, at which a tiny model's slots would not be shared
+        self.largest = 2**40  # a larger allocation runs out of memory
+        self.has_peer_access = True
+        self.handles, self.reserved, self.mapped = {}, {}, {}
+        self._own_files, self._numbers = set(), itertools.count(1)
+
+    def cuMemGetAllocationGranularity(self, out, properties, option):
+        self._check_properties(properties)
+        put(out, self.granule)
+
+    def cuMemCreate(self, out, size, properties, flags):
+        self._check_properties(properties)
+        require(size and size % self.granule == 0 and flags == 0, "the size must be a multiple of the granule")
+        if size > self.largest:
+            raise CudaError("OUT_OF_MEMORY", f"{size} bytes")
+        descriptor = _libc.memfd_create(b"ultraep", 1)
+        os.ftruncate(descriptor, size)
+        self._own_files.add(os.fstat(descriptor).st_ino)
+        self._new_handle(out, descriptor)
+
+    def cuMemExportToShareableHandle(self, out, handle, kind, flags):
+        require(ctypes.c_int(kind).value == _DESCRIPTOR and flags == 0, "the allocation was made for descriptors")
+        put(out, os.dup(self.handles[handle]), ctypes.c_int)
+
+    def cuMemImportFromShareableHandle(self, out, descriptor, kind):
+        require(ctypes.c_int(kind).value == _DESCRIPTOR and descriptor < 2**20, "a descriptor goes by its value")
+        if not self.has_peer_access and os.fstat(descriptor).st_ino not in self._own_files:
+            raise CudaError("INVALID_DEVICE", "no peer access")
+        self._new_handle(out, os.dup(descriptor))
+
+    def cuMemRelease(self, handle):
+        os.close(self.handles.pop(handle))
+
+    def cuMemAddressReserve(self, out, size, alignment, address, flags):
+        require(size and size % self.granule == 0 and flags == 0, "the size must be a multiple of the granule")
+        start = self._reserve(None, size, 0)
+        self.reserved[start] = size
+        put(out, start)
+
+    def cuMemAddressFree(self, start, size):
+        require(self.reserved.get(start) == size, "not a reserved range")
+        require(not any(start <= each < start + size for each in self.mapped), "the range is still mapped")
+        _libc.munmap(start, self.reserved.pop(start))
+
+    def cuMemMap(self, address, size, offset, handle, flags):
+        require(offset == flags == 0 and size == os.fstat(self.handles[handle]).st_size, "map a whole allocation")
+        require(any(start <= address <= start + room - size for start, room in self.reserved.items()), "not reserved")
+        require(not any(at < address + size and address < at + n for at, n in self.mapped.items()), "already mapped")
+        _libc.mmap(address, size, _NO_ACCESS, mmap.MAP_SHARED | _FIXED, self.handles[handle], 0)
+        self.mapped[address] = size
+
+    def cuMemUnmap(self, address, size):
+        require(self.mapped.get(address) == size, "unmap a whole mapping")
+        self._reserve(address, self.mapped.pop(address), _FIXED)
+
+    def cuMemSetAccess(self, address, size, descriptions, count):
+        access = cuda.CUmemAccessDesc(_ptr=descriptions)
+        self._check_location(access.location)
+        require(count == 1 and access.flags == cuda.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE, "read-write")
+        require(sum(n for at, n in self.mapped.items() if address <= at < address + size) == size, "not all mapped")
+        _libc.mprotect(address, size, mmap.PROT_READ | mmap.PROT_WRITE)
+
+    def _new_handle(self, out, descriptor):
+        self.handles[handle := next(self._numbers)] = descriptor
+        put(out, handle)
+
+    def _reserve(self, address, size, flags):
+        return _libc.mmap(address, size, _NO_ACCESS, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | flags, -1, 0)
+
+    def _check_properties(self, address):
+        properties = cuda.CUmemAllocationProp(_ptr=address)
+        require(properties.type == cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED, "the type must be pinned")
+        require(properties.requestedHandleTypes == _DESCRIPTOR, "only descriptors are modelled")
+        self._check_location(properties.location)
+
+    def _check_location(self, location):
+        require((location.type, location.id) == (cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, 0), "not GPU 0")

@@ -1,0 +1,106 @@
+"""What the product uses of `torch.cuda`, on the stand-in GPU."""
+
+import contextlib
+import ctypes
+import threading
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tests.support.gpu import streams
+
+_gpu = None
+_as_tensor = torch.as_tensor
+
+
+class _Current(threading.local):
+    handle = 0
+
+
+current = _Current()
+
+
+def install(gpu):
+    global _gpu
+    _gpu = gpu
+    torch.cuda.CUDAGraph, torch.cuda.graph = CUDAGraph, graph
+    torch.cuda.synchronize = lambda device=None: gpu.queue.synchronize()
+    torch.cuda.is_current_stream_capturing = lambda: gpu.objects[current.handle].graph is not None
+
+
+def use_driver_memory():
+    """Make the product share memory as it does on a GPU, through the driver."""
+    from ultraep_vllm.runtime import memory
+    from ultraep_vllm.runtime.memory.cuda import CudaAllocator
+
+    memory.HostAllocator = lambda: CudaAllocator(torch.device("cuda", 0))
+    torch.as_tensor = _as_tensor_of_mapping
+
+
+def enqueue(run):
+    """Work on the current stream that is not a kernel or an operator, such as a collective."""
+    _gpu.queue.submit(_gpu.objects[current.handle], run)
+
+
+class CUDAGraph:
+    def capture_begin(self, *pool, **options):
+        _gpu.queue.begin_capture(_gpu.objects[current.handle])
+        self._operators = _CapturedOperators()
+        self._operators.__enter__()
+
+    def capture_end(self):
+        self._operators.__exit__(None, None, None)
+        self._graph = _gpu.queue.end_capture()
+
+    def replay(self):
+        _gpu.queue.replay(self._graph, _gpu.objects[current.handle])
+
+
+@contextlib.contextmanager
+def graph(cuda_graph):
+    torch.cuda.synchronize()
+    earlier, current.handle = current.handle, _gpu.add(streams.Stream())
+    cuda_graph.capture_begin()
+    try:
+        yield
+    finally:
+        try:
+            cuda_graph.capture_end()
+        finally:
+            current.handle = earlier
+
+
+class _CapturedOperators(TorchDispatchMode):
+    """A captured operator changes no tensor until the graph is replayed, and then writes to the same memory."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        def run():
+            return operator(*args, **kwargs or {})
+
+        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags):
+            _gpu.queue.synchronize()  # the host needs a value, which a capture refuses
+        if operator.is_view or "empty" in operator.name():
+            return run()
+        if operator._schema.is_mutable:
+            enqueue(run)
+            return (kwargs or {}).get("out", args[0]) if operator._schema.returns else None
+        results = run()  # only for their shapes
+
+        def run_again():
+            for result, value in zip(tree_leaves(results), tree_leaves(run()), strict=True):
+                result.copy_(value)
+
+        enqueue(run_again)
+        return results
+
+
+def _as_tensor_of_mapping(data, *args, **options):
+    """As torch does, this copies the memory unless it is asked for a tensor on the memory's own device."""
+    if not hasattr(data, "__cuda_array_interface__"):
+        return _as_tensor(data, *args, **options)
+    interface = data.__cuda_array_interface__
+    buffer = (ctypes.c_uint8 * interface["shape"][0]).from_address(interface["data"][0])
+    buffer.owner = data
+    tensor = torch.frombuffer(buffer, dtype=torch.uint8)
+    return tensor if options.get("device") == torch.device("cuda", 0) else tensor.clone()
