@@ -2,13 +2,12 @@
 
 import copy
 import functools
-from unittest import mock
 
 import pytest
 from vllm.engine.arg_utils import EngineArgs
 
 from tests.support.serving import tiny
-from ultraep_vllm.executor import all2all, register, seams, support
+from ultraep_vllm.executor import all2all, register, support
 from ultraep_vllm.executor.choice import Choice
 from ultraep_vllm.runtime.errors import BalancerError
 from ultraep_vllm.runtime.layout import Layout
@@ -90,14 +89,14 @@ def test_slots_past_a_backends_limit_are_refused():
         all2all.fitted(Layout.linear(256, 2), "deepep_high_throughput", "TritonExperts", may_change_slots=True)
 
 
-def test_another_vllm_is_refused():
-    with mock.patch.object(seams, "version", return_value="0.36.0"), pytest.raises(BalancerError, match=r"vllm==0\.35"):
-        configured(moe_balancer="ultraep")
+def test_leaving_out_the_workers_plugin_is_refused(usual, monkeypatch):
+    monkeypatch.setenv("VLLM_PLUGINS", "ultraep_cpu,ultraep_keywords")
+    with pytest.raises(BalancerError, match="add ultraep to VLLM_PLUGINS"):
+        check_with(usual, {})
 
 
 def test_without_the_flag_nothing_changes():
     from vllm.model_executor.custom_op import op_registry_oot
 
-    with mock.patch.object(seams, "version", return_value="0.36.0"):
-        assert configured().additional_config == {}
+    assert configured().additional_config == {}
     assert "RoutedExperts" not in op_registry_oot

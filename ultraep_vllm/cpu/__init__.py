@@ -1,11 +1,19 @@
 """A vLLM platform that lets the official CUDA wheel serve on a plain CPU."""
 
+import logging
 import sys
 from collections.abc import Callable
+
+from ultraep_vllm.supported import mismatch
 
 
 def detect() -> str | None:
     """The `vllm.platform_plugins` entry point: our platform's name, if vLLM has no other that works."""
+    import vllm
+
+    if problem := mismatch(vllm.__version__):
+        logging.getLogger("vllm.ultraep").warning("%s. Its balancer and its CPU platform are off.", problem)
+        return None
     from vllm.platforms import builtin_platform_plugins
     from vllm.plugins import PLATFORM_PLUGINS_GROUP, load_plugins_by_group
 

@@ -1,19 +1,32 @@
 """The vLLM plugin. vLLM imports this in every process, so all else is imported late."""
 
+import functools
 
+from ultraep_vllm.supported import mismatch
+
+
+@functools.cache
 def register() -> None:
     """The `vllm.general_plugins` entry point. Without the flag, what it installs does nothing."""
+    import vllm
+
     from ultraep_vllm.executor import flags
 
-    flags.install()
+    flags.install(vllm)
+    if not mismatch(vllm.__version__):
+        from ultraep_vllm.executor import engine
+
+        engine.install()
 
 
+@functools.cache
 def register_early() -> None:
     """A `vllm.platform_plugins` entry point that names no platform.
 
     `LLM(...)` refuses unknown keywords before it loads the general plugins, but vLLM asks the platform plugins while
-    it is still being imported.
+    it is still being imported. Any of its modules may be half imported then, so this and its hook import none.
     """
+    from ultraep_vllm.executor import flags
     from ultraep_vllm.executor.seams import after_import
 
-    after_import(("vllm.engine.arg_utils", "vllm.entrypoints.llm"), register)
+    after_import(("vllm.engine.arg_utils", "vllm.entrypoints.llm"), flags.install)

@@ -1,9 +1,14 @@
-"""Carry the workers' counters through the engine, on vLLM's own channels, without holding up a step."""
+"""Start the balancer in each worker, and carry its counters through the engine without holding up a step."""
 
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 from vllm.v1.engine.core import EngineCore
+from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+from ultraep_vllm.executor.choice import Choice
+from ultraep_vllm.executor.seams import wrap
 
 READ_METHOD = "ultraep_report"
 
@@ -12,7 +17,17 @@ StageReport = tuple[dict[str, Any], bytes]
 
 
 def install() -> None:
+    wrap(WorkerWrapperBase, "init_device", _init_worker)
     setattr(EngineCore, READ_METHOD, _report)
+
+
+def _init_worker(original: Callable[..., None], wrapper: WorkerWrapperBase) -> None:
+    original(wrapper)
+    choice = Choice.read(wrapper.vllm_config.additional_config)
+    if choice is not None and choice.mode != "none":
+        from ultraep_vllm.executor.worker import attach
+
+        attach(wrapper.worker, choice)
 
 
 def _report(engine: Any, since: int) -> Any:

@@ -1,27 +1,42 @@
-"""`--moe-balancer` and `--moe-balancer-config`, on the command line, in YAML and as keywords of `LLM(...)`."""
+"""`--moe-balancer` and `--moe-balancer-config`, on the command line, in YAML and as keywords of `LLM(...)`.
+
+This is imported and installed in the middle of vLLM's own import, so at its top it imports none of vLLM's modules.
+"""
 
 import argparse
 import functools
 import json
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
-from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
-from vllm.v1.worker.worker_base import WorkerWrapperBase
+import vllm
 
-from ultraep_vllm.executor import engine
 from ultraep_vllm.executor.choice import CONFIG_KEY, MODE_KEY, MODES, Choice, merged
-from ultraep_vllm.executor.seams import check_version, wrap
+from ultraep_vllm.executor.seams import wrap
+from ultraep_vllm.runtime.errors import BalancerError
+from ultraep_vllm.supported import mismatch
+
+
+def install(module: ModuleType) -> None:
+    if hasattr(module, "EngineArgs"):  # another version of vLLM may keep it elsewhere
+        _install_once(module.EngineArgs)
 
 
 @functools.cache
-def install() -> None:
-    wrap(EngineArgs, "add_cli_args", _add_flags)
-    for arguments in (EngineArgs, AsyncEngineArgs):
+def _install_once(engine_args: type) -> None:
+    for arguments in (engine_args, *engine_args.__subclasses__()):
         wrap(arguments, "__init__", _take_keywords)
-    wrap(EngineArgs, "create_engine_config", _create_checked_config)
-    wrap(WorkerWrapperBase, "init_device", _init_worker)
-    engine.install()
+    if mismatch(vllm.__version__):
+        # Another version gets no patch that relies on how it works: only a command that fails anyway changes.
+        wrap(argparse.ArgumentParser, "error", _explain_unknown_flag)
+    else:
+        wrap(engine_args, "add_cli_args", _add_flags)
+        wrap(engine_args, "create_engine_config", _create_checked_config)
+
+
+def _explain_unknown_flag(original: Callable[..., None], parser: argparse.ArgumentParser, message: str) -> None:
+    original(parser, f"{message}. {mismatch(vllm.__version__)}" if "--moe-balancer" in message else message)
 
 
 def _add_flags(original: Callable[..., argparse.ArgumentParser], *args: Any, **kwargs: Any) -> argparse.ArgumentParser:
@@ -64,16 +79,17 @@ def _take_keywords(original: Callable[..., None], *args: Any, **kwargs: Any) -> 
     mode, settings = kwargs.pop(MODE_KEY, None), kwargs.pop(CONFIG_KEY, None)
     if mode is not None or settings is not None:
         kwargs["additional_config"] = merged(kwargs.get("additional_config"), mode, settings)
+    if (problem := mismatch(vllm.__version__)) and Choice.read(kwargs.get("additional_config")):
+        raise BalancerError(problem)
     original(*args, **kwargs)
 
 
-def _create_checked_config(original: Callable[..., Any], arguments: EngineArgs, *args: Any, **kwargs: Any) -> Any:
+def _create_checked_config(original: Callable[..., Any], arguments: Any, *args: Any, **kwargs: Any) -> Any:
     choice = Choice.read(arguments.additional_config)
     if choice is None:
         return original(arguments, *args, **kwargs)
     from ultraep_vllm.executor import api, support
 
-    check_version()
     api.install()
     if choice.mode == "none":
         return original(arguments, *args, **kwargs)
@@ -81,12 +97,3 @@ def _create_checked_config(original: Callable[..., Any], arguments: EngineArgs, 
         config = original(arguments, *args, **kwargs)
     support.check(config, choice)
     return config
-
-
-def _init_worker(original: Callable[..., None], wrapper: WorkerWrapperBase) -> None:
-    original(wrapper)
-    choice = Choice.read(wrapper.vllm_config.additional_config)
-    if choice is not None and choice.mode != "none":
-        from ultraep_vllm.executor.worker import attach
-
-        attach(wrapper.worker, choice)

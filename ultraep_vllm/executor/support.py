@@ -80,6 +80,10 @@ def _rules(config: VllmConfig, choice: Choice) -> Iterator[tuple[bool, str]]:
         envs.VLLM_USE_RUST_FRONTEND,
         "the Rust front end cannot serve the balancer's routes (unset VLLM_USE_RUST_FRONTEND)",
     )
+    yield (
+        envs.VLLM_PLUGINS is not None and "ultraep" not in envs.VLLM_PLUGINS,
+        "the workers would not load it (add ultraep to VLLM_PLUGINS)",
+    )
     unsupported = {
         "--enable-eplb": parallel.enable_eplb,
         "--enable-elastic-ep": parallel.enable_elastic_ep,

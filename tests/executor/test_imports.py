@@ -1,0 +1,51 @@
+"""Installing the package never breaks vLLM, whichever module a process imports first, and whichever version it is."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.server import environment
+
+
+@pytest.fixture(scope="module")
+def in_new_process():
+    command = [sys.executable, "-m", "tests.support.imports"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env=environment({}), text=True, **pipes) as forker:
+
+        def call(*request):
+            print(json.dumps(request), file=forker.stdin, flush=True)
+            if error := json.loads(forker.stdout.readline()):
+                pytest.fail(error, pytrace=False)
+
+        yield call
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        "vllm.entrypoints.cli.serve",
+        "vllm.entrypoints.llm",
+        "vllm.entrypoints.launchers.api_server.entry",
+        "vllm.engine.arg_utils",
+        "vllm.v1.engine.core",
+        "vllm.v1.engine.coordinator",
+        "vllm.v1.executor.multiproc_executor",
+        "ultraep_vllm.executor.flags",
+        "ultraep_vllm.executor.api",
+        "ultraep_vllm.executor.worker",
+    ],
+)
+def test_the_plugins_load_after(in_new_process, module):
+    in_new_process("load_plugins_after", module)
+
+
+def test_the_import_hook_imports_nothing_of_vllm(in_new_process):
+    in_new_process("hook_imports_nothing")
+
+
+def test_another_vllm_is_left_alone_and_refuses_the_flag(in_new_process, tmp_path):
+    (tmp_path / "config.yaml").write_text("moe-balancer: ultraep")
+    in_new_process("another_version", str(tmp_path), str(tmp_path / "config.yaml"))
