@@ -4,6 +4,8 @@ import mmap
 import os
 import secrets
 
+from ultraep_vllm.runtime.memory.anonymous import anonymous_file
+
 
 def _network() -> int:
     return os.stat("/proc/self/ns/net").st_ino
@@ -20,8 +22,7 @@ class Segment:
         self._published: int | None = None
         if create:
             label = f"vllm-{secrets.token_hex(16)}-{_network()}"
-            self._published = descriptor = os.memfd_create(label)
-            os.fchmod(descriptor, 0o600)
+            self._published = descriptor = anonymous_file(label)
             os.ftruncate(descriptor, size)
             self.name = f"/proc/{os.getpid()}/fd/{descriptor}:{label}"
             self._map = mmap.mmap(descriptor, size)

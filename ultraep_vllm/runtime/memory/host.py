@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from ultraep_vllm.runtime.errors import BalancerError
+from ultraep_vllm.runtime.memory.anonymous import anonymous_file
 from ultraep_vllm.runtime.memory.segment import Mapping, Segment, round_up
 
 _MAP_FIXED = 0x10
@@ -58,8 +59,7 @@ class HostAllocator:
         # Asked first, because the kernel would kill a process rather than refuse it pages.
         if nbytes > (available := available_bytes()):
             raise _too_little(nbytes, f"{available / 2**20:,.1f} MiB are free")
-        segment = Segment(os.memfd_create("ultraep"), nbytes)
-        os.fchmod(segment.descriptor, 0o600)
+        segment = Segment(anonymous_file("ultraep"), nbytes)
         try:
             os.posix_fallocate(segment.descriptor, 0, nbytes)
         except OSError as error:
