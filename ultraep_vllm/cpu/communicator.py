@@ -30,7 +30,8 @@ class HostCommunicator(DeviceCommunicatorBase):
             self.all2all_manager = AgRsAll2AllManager(self.cpu_group)
 
     def all_reduce(self, input_: torch.Tensor) -> torch.Tensor:
-        total = input_.contiguous()
+        # torch.compile takes vLLM's word that the input stays as it is.
+        total = input_.clone(memory_format=torch.contiguous_format)
         if self._exchange is None:
             return super().all_reduce(total)
         for piece in total.view(-1).split(ROUND_BYTES // total.itemsize):
@@ -81,7 +82,7 @@ class HostCommunicator(DeviceCommunicatorBase):
 
     def reduce_scatterv(self, input_: torch.Tensor, dim: int = -1, sizes: list[int] | None = None) -> torch.Tensor:
         sizes = sizes or [input_.shape[dim] // self.world_size] * self.world_size
-        total = self.all_reduce(input_.clone(memory_format=torch.contiguous_format))
+        total = self.all_reduce(input_)
         return total.split_with_sizes(sizes, dim)[self.rank_in_group].contiguous()
 
     def dispatch_router_logits(self, *args: Any, **kwargs: Any) -> Any:

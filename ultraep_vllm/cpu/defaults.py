@@ -11,9 +11,9 @@ from ultraep_vllm.cpu import loopback
 COLLECTIVE_TIMEOUT_SECONDS = 300
 
 
-def run_eagerly(config: VllmConfig) -> None:
+def run_plain_torch(config: VllmConfig) -> None:
     compilation = config.compilation_config
-    compilation.mode = CompilationMode.NONE
+    compilation.mode = compilation.mode or CompilationMode.NONE
     # A custom op that is switched off runs its plain torch form.
     compilation.custom_ops = ["none"]
 
@@ -27,8 +27,10 @@ def fill_in(config: VllmConfig) -> None:
     if parallel.cpu_distributed_timeout_seconds is None:
         parallel.cpu_distributed_timeout_seconds = parallel.distributed_timeout_seconds
     parallel.disable_custom_all_reduce = True
-    config.scheduler_config.async_scheduling = False
+    parallel.disable_nccl_for_dp_synchronization = True
     config.compilation_config.cudagraph_capture_sizes = []
+    # vLLM does this only where there are CUDA graphs, but its compiled pieces need the sizes that it sets.
+    config.compilation_config.post_init_cudagraph_sizes()
     config.profiler_config.torch_profiler_dump_cuda_time_total = False
 
     if gibibytes := os.environ.get("VLLM_CPU_KVCACHE_SPACE"):

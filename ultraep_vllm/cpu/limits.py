@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from vllm.config import CompilationMode, ModelConfig, VllmConfig
+from vllm.config import CUDAGraphMode, ModelConfig, VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
@@ -35,8 +35,8 @@ def _unsupported_options(config: VllmConfig) -> Iterator[str]:
         yield "KV cache offloading (remove --kv-offloading-size)"
     if config.cache_config.cache_dtype not in ("auto", "bfloat16", "float16"):
         yield f"a KV cache in {config.cache_config.cache_dtype} (remove --kv-cache-dtype)"
-    if compilation.mode not in (None, CompilationMode.NONE):
-        yield "torch.compile (remove the mode from --compilation-config)"
+    if compilation.cudagraph_mode not in (None, CUDAGraphMode.NONE):
+        yield "CUDA graphs (remove cudagraph_mode from --compilation-config)"
     if any(op == "all" or op.startswith("+") for op in compilation.custom_ops):
         yield "custom ops (remove custom_ops from --compilation-config)"
     if parallel.use_all2all and parallel.all2all_backend not in _ALL2ALL_BACKENDS:

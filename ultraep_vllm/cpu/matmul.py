@@ -27,7 +27,8 @@ def working_dtype(dtype: torch.dtype, rows: int) -> torch.dtype:
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """As `F.linear`, with the result in `x`'s type. Nothing is kept of `weight` between calls."""
     rows = x.numel() // max(x.shape[-1], 1)
-    dtype = working_dtype(weight.dtype, rows)
+    # One compiled graph serves every batch size, so it cannot choose by the rows.
+    dtype = weight.dtype if torch.compiler.is_compiling() else working_dtype(weight.dtype, rows)
     if dtype == weight.dtype:
         return _product(x.to(dtype), weight, bias).to(x.dtype)
     wide = x.to(dtype)

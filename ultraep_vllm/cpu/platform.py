@@ -47,6 +47,11 @@ class TorchCpuPlatform(CpuPlatform):
         return True
 
     @classmethod
+    def use_custom_op_collectives(cls) -> bool:
+        """As on a GPU, so that torch.compile does not trace into them."""
+        return True
+
+    @classmethod
     def import_kernels(cls) -> None:
         """The wheel's kernels are all for CUDA."""
 
@@ -71,7 +76,7 @@ class TorchCpuPlatform(CpuPlatform):
         from ultraep_vllm.cpu import defaults, limits
 
         limits.check_config(vllm_config)
-        defaults.run_eagerly(vllm_config)
+        defaults.run_plain_torch(vllm_config)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:

@@ -1,7 +1,8 @@
-"""Changes to how vLLM's processes find and wait for each other. Every process gets them."""
+"""Changes that every process of vLLM gets, most of them to how the processes find and wait for each other."""
 
 from functools import partialmethod
 from types import ModuleType, SimpleNamespace
+from typing import Any
 
 from ultraep_vllm.cpu.loopback import LoopbackStore
 from ultraep_vllm.cpu.seams import ImportPatcher, replace
@@ -34,6 +35,23 @@ def _patch_engine_core(module: ModuleType) -> None:
     replace(module, "_INPUT_SPIN_DURATION_S", _SPIN_SECONDS)
 
 
+def _schedule_in_step_by_default(module: ModuleType) -> None:
+    # Scheduling ahead takes a core from a rank. vLLM turns it on before it asks the platform, which then cannot tell
+    # whether the user did.
+    finish = module.VllmConfig.__post_init__
+
+    def choose_and_finish(config: Any) -> None:
+        config.scheduler_config.async_scheduling = bool(config.scheduler_config.async_scheduling)
+        finish(config)
+
+    replace(module.VllmConfig, "__post_init__", choose_and_finish)
+
+
+def _skip_kernel_pass(module: ModuleType) -> None:
+    # This pass of Inductor's only spares copies around vLLM's compiled kernels, and fails where there are none.
+    replace(module.FixFunctionalizationPass, "__call__", lambda self, graph: None)
+
+
 def _allow_fork(module: ModuleType) -> None:
     # Merely asking whether there is a GPU marks a process as unfit to fork from.
     replace(module, "cuda_is_in_bad_fork", lambda: False)
@@ -47,6 +65,8 @@ def _patch_model_registry(module: ModuleType) -> None:
 install = ImportPatcher(
     {
         "torch.distributed.rendezvous": _listen_on_loopback,
+        "vllm.compilation.passes.utility.fix_functionalization": _skip_kernel_pass,
+        "vllm.config.vllm": _schedule_in_step_by_default,
         "vllm.distributed.utils": _listen_on_loopback,
         "vllm.distributed.parallel_state": _share_anonymously,
         "vllm.distributed.device_communicators.shm_broadcast": _patch_message_queue,

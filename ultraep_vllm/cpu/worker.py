@@ -33,8 +33,9 @@ class TorchCpuWorker(CPUWorker):
         # A forked process has its parent's thread count, whatever the variable says by now.
         threads = os.environ.get("OMP_NUM_THREADS", "")
         torch.set_num_threads(int(threads) if threads.isdigit() else startup_omp_num_threads(self._ranks_on_host))
-        # vLLM wraps parts of its sampler in torch.compile, which would stall the first request that uses each.
-        torch.compiler.set_stance("force_eager")
+        if not self.compilation_config.mode:
+            # vLLM wraps parts of its sampler in torch.compile, which would stall the first request that uses each.
+            torch.compiler.set_stance("force_eager")
         init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
@@ -45,8 +46,11 @@ class TorchCpuWorker(CPUWorker):
         return memory.kv_cache_bytes(self.vllm_config, self._ranks_on_host)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
+        if self.compilation_config.mode:
+            # As on a GPU, the largest batch comes first: a graph traced on one token would hold for one token only.
+            self.model_runner.profile_run()
         # One token through the model: a layer that needs a missing kernel fails now, not in the first request.
         self.model_runner._dummy_run(1)
         memory.keep_freed_memory()
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
-        return CompilationTimes(language_model=0.0, encoder=0.0)
+        return CompilationTimes(language_model=self.compilation_config.compilation_time, encoder=0.0)

@@ -8,6 +8,7 @@ from vllm import _cpu_ops
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers import vocab_parallel_embedding
 from vllm.model_executor.layers.fused_moe.oracle import unquantized as moe_oracle
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker import utils as worker_utils
 
@@ -26,6 +27,7 @@ def install() -> None:
     for user in (layer_utils, vocab_parallel_embedding):
         replace(user, "dispatch_cpu_unquantized_gemm", _choose_linear)
     replace(moe_oracle, "backend_to_kernel_cls", _expert_classes)
+    replace(MoERunner, "_select_forward", _opaque_forward)
     replace(worker_utils, "_allocate_kv_cache_buffer", memory.untouched_zeros)
     # An empty CUDA_VISIBLE_DEVICES makes vLLM believe that Triton has a device.
     replace(topk_topp_sampler, "HAS_TRITON", False)
@@ -33,6 +35,11 @@ def install() -> None:
 
 def _choose_linear(layer: torch.nn.Module, remove_weight: bool) -> None:
     layer.cpu_linear = matmul.linear  # type: ignore[assignment]
+
+
+def _opaque_forward(runner: MoERunner) -> Any:
+    """As on a GPU, a layer's experts are one operation that torch.compile does not trace into."""
+    return torch.ops.vllm.moe_forward if runner.shared_experts is None else torch.ops.vllm.moe_forward_shared
 
 
 def _expert_classes(backend: moe_oracle.UnquantizedMoeBackend) -> list[Any]:
