@@ -1,4 +1,4 @@
-# `make serve`, `make test` and `make gpu-check`. Each installs what it needs.
+# `make serve`, `make test`, `make gpu-path` and `make gpu-check`. Each installs what it needs.
 
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 PORT ?= 8000
@@ -9,7 +9,7 @@ PYTHON ?= $(shell python3 -c 'import numba, pytest, torch, triton; print("python
 BIN := .venv/bin
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 
-.PHONY: serve test soak lint gpu-check install
+.PHONY: serve test soak lint gpu-path gpu-check install
 
 serve: .venv/.installed
 	VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo $(BIN)/vllm serve $(MODEL) -tp 2 \
@@ -18,6 +18,10 @@ serve: .venv/.installed
 test: .venv/.installed-dev
 	-.ci/install-tools
 	$(BIN)/pytest $(ARGS)
+
+# The GPU's code path without a GPU: compiled kernels, streams and graphs, vLLM's CUDA worker, and the real model.
+gpu-path: .venv/.installed-dev
+	$(BIN)/pytest --slow tests/kernels tests/runtime tests/cuda_platform tests/served/test_compiled.py $(ARGS)
 
 soak: .venv/.installed-dev
 	$(BIN)/pytest tests/served/test_soak.py --soak --timeout 3600 -s
@@ -30,10 +34,7 @@ lint: .venv/.installed-dev
 
 gpu-check:
 	@test "$(PYTHON)" != $(BIN)/python || $(MAKE) .venv/.installed-dev
-	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("gpu-check needs a GPU; without one, run make test")'
-	PYTHONPATH=.:kernels $(PYTHON) -m pytest tests/kernels tests/runtime tests/training/test_layer.py \
-		--ignore tests/kernels/test_compile.py $(ARGS)
-	PYTHONPATH=.:kernels $(PYTHON) -m benchmarks.kernels
+	PYTHONPATH=.:kernels $(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 install: .venv/.installed
 

@@ -7,8 +7,6 @@ each rank has its GPU, and the copies are measured on the real links. Attention 
 import argparse
 import json
 import os
-import statistics
-import time
 from functools import partial
 from pathlib import Path
 
@@ -17,16 +15,17 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.baselines import ultraep_plan
-from benchmarks.scoring import moves_of, score
+from benchmarks.scoring import moves_of, prefetch_delay, score
 from benchmarks.timing import hardware, microseconds, print_header, print_row
 from benchmarks.workloads import zipf_loads
 from ultraep_kernels import Plan, plan
-from ultraep_kernels.count import Tally, count
-from ultraep_kernels.reroute import reroute
-from ultraep_kernels.stream import stream
+from ultraep_kernels.count import Tally, bind_count
+from ultraep_kernels.reroute import bind_reroute
+from ultraep_kernels.stream import REPAIR_PROGRAMS, bind_stream
 from ultraep_vllm.runtime.group import Group
 from ultraep_vllm.runtime.layout import Layout
-from ultraep_vllm.runtime.store import ExpertStore, synchronize
+from ultraep_vllm.runtime.store import ExpertStore
+from ultraep_vllm.runtime.tuning import REPEATS, seconds_once, typical
 
 MODELS = {
     "qwen3-235b": (128, 4096, 1536),
@@ -79,12 +78,15 @@ class Layer:
             slot = int((theirs.slot_expert[rank] >= 0).sum())
             theirs.slot_expert[rank, slot], theirs.slot_quota[rank, slot] = expert, quota
         times = {"none": self._slowest(load, nothing), "uniform": self._slowest(load * 0 + load.mean(), nothing)}
-        for policy, resident in (("ours", None), ("ours, prefetched", planner(predicted).slot_expert)):
+        ahead = planner(predicted, copy_cost=self.copy_cost).slot_expert
+        for policy, resident in (("ours", None), ("ours, prefetched", ahead)):
             replan = partial(planner, on_device, copy_cost=self.copy_cost, resident=resident)
             overhead = microseconds(replan, self.device) + self._routing_time(counts[0], replan())
             times[policy] = self._slowest(load, replan(), resident) + overhead
             # UltraEP's plan is charged our kernels' time, which is less than it publishes for its own.
             times.setdefault("UltraEP", self._slowest(load, theirs) + overhead)
+        # What the window does not hide is modelled, from the copy's time.
+        times["ours, prefetched"] += prefetch_delay(ahead, load, self.copy_cost) / self.copy_cost * self.copy_time
         return times
 
     def _slowest(self, load: np.ndarray, planned: Plan, resident: torch.Tensor | None = None) -> float:
@@ -103,24 +105,26 @@ class Layer:
     def _measured_copies(self, planned: Plan, resident: torch.Tensor | None) -> float:
         assert self.store
         assert self.group
-        store, rank, times = self.store, self.group.rank, []
-        for _ in range(7):
+        missing = planned.slot_expert
+        missing = missing if resident is None else missing.where(missing != resident, -1)
+        fill = bind_stream(self.store.addresses[0][0], self.store.banks[0], rank=self.group.rank)
+        times = []
+        for _ in range(1 + REPEATS):
             self.group.barrier()
-            started = time.perf_counter()
-            stream(planned.slot_expert, resident, store.addresses[0][0], rank=rank, relay=store.relays[0])
-            synchronize(self.device)
-            times.append(time.perf_counter() - started)
-        return statistics.median(times) * 1e6
+            times.append(seconds_once(self.device, partial(fill, missing, REPAIR_PROGRAMS, None)))
+        return typical(times, self.device) * 1e6
 
     def _routing_time(self, own_counts: np.ndarray, planned: Plan) -> float:
         position = torch.arange(len(own_counts), device=self.device).int()
         ids = position.repeat_interleave(torch.tensor(own_counts, device=self.device))
         ids = ids[torch.randperm(len(ids), device=self.device), None]
-        tally, out = Tally.empty(len(position), len(ids), self.device), torch.empty_like(ids)
+        tally, out = Tally(len(position), 0, self.layout.ranks, len(ids), self.device), torch.empty_like(ids)
+        count, reroute = bind_count(position, tally), bind_reroute(position, tally, planned)
+        no_padding = ids.new_zeros(0, dtype=torch.bool)
 
         def run() -> None:
-            count(ids, position, out=tally)
-            reroute(ids, position, tally, planned, out=out)
+            count(ids, no_padding)
+            reroute(ids, no_padding, out, False)
 
         return microseconds(run, self.device)
 

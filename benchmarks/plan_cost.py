@@ -1,6 +1,7 @@
 """How the time of a plan grows with ranks and experts, on the CPU twin or on a GPU."""
 
 import argparse
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -9,20 +10,25 @@ from benchmarks.scoring import COPY_COST
 from benchmarks.timing import hardware, microseconds, print_header, print_row
 from benchmarks.workloads import zipf_loads
 from ultraep_kernels import Plan, plan
-from ultraep_kernels.planner import scratch_for
+from ultraep_kernels.backend import Backend
+from ultraep_kernels.planner import bind_plan, scratch_for
 
 KINDS = ("no prefetch", "repair after prefetch")
 
 
-def plan_times(ranks: int, experts: int, slots: int, device: torch.device) -> list[float]:
+def plan_times(
+    ranks: int, experts: int, slots: int, device: torch.device, backend: Backend | None, timer: Callable[..., float]
+) -> list[float]:
     """The slowest of three skews, for each of `KINDS`."""
-    memory = {"out": Plan.empty(ranks, slots, device), "scratch": scratch_for(ranks, slots, ranks, device)}
-    planned, times = partial(plan, ranks=ranks, slots=slots), []
+    out, scratch, times = Plan.empty(ranks, slots, device), scratch_for(ranks, slots, ranks, device), []
     for skew in (1.5, 2, 3):
-        earlier, load = (torch.tensor(zipf_loads(ranks, experts, skew, s).sum(0), device=device).int() for s in (0, 1))
-        resident = planned(earlier, copy_cost=COPY_COST).slot_expert
-        settings = [{"copy_cost": COPY_COST}, {"copy_cost": COPY_COST, "resident": resident}]
-        times.append([microseconds(partial(planned, load, **memory, **each), device) for each in settings])
+        earlier, load = (torch.tensor(zipf_loads(ranks, experts, skew, s).sum(0)).int() for s in (0, 1))
+        predicted = plan(earlier, ranks=ranks, slots=slots, copy_cost=COPY_COST).slot_expert
+        planners = [
+            bind_plan(experts, out, COPY_COST, ranks, resident.to(device), scratch, backend=backend)
+            for resident in (torch.full_like(predicted, -1), predicted)
+        ]
+        times.append([timer(partial(planner, load.to(device))) for planner in planners])
     return [max(column) for column in zip(*times, strict=True)]
 
 
@@ -33,7 +39,8 @@ def main() -> None:
     print(f"Measured on {hardware(device)}; 2 slots, microseconds.")
     print_header("ranks", "experts", *KINDS)
     for ranks, experts in [(8, 64), (8, 256), (8, 1024), (64, 256), (64, 1024), (256, 256), (256, 1024)]:
-        print_row([ranks, experts, *(f"{time:,.0f}" for time in plan_times(ranks, experts, 2, device))])
+        times = plan_times(ranks, experts, 2, device, None, partial(microseconds, device=device))
+        print_row([ranks, experts, *(f"{time:,.0f}" for time in times)])
 
 
 if __name__ == "__main__":

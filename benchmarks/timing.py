@@ -2,28 +2,31 @@
 
 import platform
 import statistics
-import timeit
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
 
+from ultraep_vllm.runtime.tuning import seconds_once
 
-def microseconds(work: Callable[[], object], device: torch.device, calls: int = 20, repeats: int = 9) -> float:
-    """The median time of one call. On a GPU, `calls` of them are captured in a graph and replayed."""
-    work()
-    if device.type == "cpu":
-        return statistics.median(timeit.repeat(work, number=calls, repeat=repeats)) / calls * 1e6
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+
+def microseconds(
+    work: Callable[[], object], device: torch.device, calls: int = 20, repeats: int = 9, *, in_graph: bool = False
+) -> float:
+    """The median time of one call. On a GPU, or if asked, `calls` of them are captured in a graph and replayed."""
+
+    def run() -> None:
         for _ in range(calls):
             work()
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
-    for event in events:
-        graph.replay()
-        event.record()
-    torch.cuda.synchronize()
-    return statistics.median(map(torch.cuda.Event.elapsed_time, events[:-1], events[1:])) / calls * 1e3
+
+    work()
+    if in_graph or device.type == "cuda":
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            run()
+        run = graph.replay
+        run()  # the first replay also uploads the graph
+    return statistics.median(seconds_once(device, run) for _ in range(repeats)) / calls * 1e6
 
 
 def hardware(device: torch.device) -> str:

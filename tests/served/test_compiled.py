@@ -27,9 +27,10 @@ def served(model, references, folder, settings):
 
 
 def test_a_hot_expert_is_relayed(tmp_path):
-    """With one choice a token, this model's first expert needs a replica on every other rank."""
+    """With one choice a token, a prompt of one repeated token needs a replica of its expert on every other rank."""
     model = tiny(top_k=1)
-    _, asked, missed = served(model.path, model.references[2:4], tmp_path, {"copy_cost": 1, "min_tokens": 32})
+    references = [*reference(model.path, [[65] * 300]), model.references[3]]
+    _, asked, missed = served(model.path, references, tmp_path, {"copy_cost": 1, "min_tokens": 32})
     assert missed < asked
 
 

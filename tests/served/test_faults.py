@@ -11,9 +11,12 @@ EXTENSION = "--worker-extension-cls", "tests.support.faults.Faults"
 
 @pytest.mark.parametrize("flags", [("-tp", 2), ("-dp", 2, "-tp", 2)], ids=str)
 def test_a_router_that_disagrees_harms_only_its_own_tokens(flags):
-    """The ids change in the last layer, so no other token attends to a changed one."""
-    expected = tiny().references[3]
-    with balanced(tiny().path, *flags, *EXTENSION, env={faults.VARIABLE: "routers_disagree"}) as server:
+    """The ids change in the last layer, so no other token attends to a changed one.
+
+    Mixtral has no sequence parallelism, so under -dp its tensor-parallel ranks route the same tokens too.
+    """
+    expected = tiny("mixtral").references[3]
+    with balanced(tiny("mixtral").path, *flags, *EXTENSION, env={faults.VARIABLE: "routers_disagree"}) as server:
         (choice,) = complete(server, expected.prompt_ids, 1, prompt_logprobs=0)
         assert server.stats()["layers"][-1]["copies"] > 0
     scored = zip(choice.prompt_logprobs[1:], expected.prompt_ids[1:], expected.prompt_logprobs, strict=True)

@@ -1,0 +1,44 @@
+"""`make gpu-check` gets few visits to a GPU, so it is rehearsed here, with only the packages that it finds there."""
+
+import json
+import os
+import subprocess
+import sys
+
+from benchmarks.gpu_check import __main__ as gpu_check
+from tests.support.server import ROOT
+
+ABSENT = ["vllm", "fastapi", "pydantic", "psutil", "matplotlib", "httpx", "openai", "ultraep_server"]
+
+
+def rehearsed(folder, absent, *flags):
+    (folder / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent}))")
+    command = [sys.executable, "-m", "benchmarks.gpu_check", "--rehearse", *flags]
+    env = os.environ | {"PYTHONPATH": f"{folder}:{ROOT}:{ROOT / 'kernels'}", "OUT": str(folder)}
+    finished = subprocess.run(command, env=env, capture_output=True, text=True)
+    return finished, json.loads((folder / "gpu-check.json").read_text())["parts"]
+
+
+def test_every_part_reports(tmp_path):
+    finished, parts = rehearsed(tmp_path, ABSENT)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    assert list(parts) == ["kernels", "copies", "costs", "prefill", "tests"]
+    assert parts["kernels"]["figures"]["count and reroute"]["target"] == "at most 20"
+    assert {"8 programs", "16 programs", "32 programs"} < set(parts["copies"]["figures"]["beside attention"])
+    assert {"qwen3-235b, bf16", "deepseek-v3, fp8"} < set(parts["costs"]["figures"])
+    prefill = parts["prefill"]["figures"]
+    assert len(prefill["milliseconds"]) == 4
+    assert prefill["imbalance"]["planned"] < prefill["imbalance"]["before"]
+    assert min(prefill["copies"].values()) > 0
+
+
+def test_a_part_that_fails_stops_no_other(tmp_path):
+    finished, parts = rehearsed(tmp_path, ["benchmarks.gpu_check.kernels"], "--parts", "kernels", "costs")
+    assert finished.returncode == 1
+    assert {name: part["status"] for name, part in parts.items()} == {"kernels": "failed", "costs": "passed"}
+    assert "ModuleNotFoundError" in parts["kernels"]["log"]
+
+
+def test_a_part_that_hangs_is_stopped_within_the_visit():
+    assert gpu_check.run([sys.executable, "-c", "import time; time.sleep(600)"], 0.1)["status"] == "out of time"
+    assert sum(gpu_check.BENCHMARKS.values()) < gpu_check.SECONDS_IN_ALL < 8 * 60
