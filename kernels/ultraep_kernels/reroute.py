@@ -180,9 +180,10 @@ def reroute_kernel(
         number = tl.gather(seen, at, 0) + tl.sum(same_before.to(tl.int32), 0)
         seen += tl.histogram(at, BINS, mask=is_load)
 
+        taker = tl.full([TILE], -1, tl.int32)  # the entry of the plan whose replica takes the pair
         if is_spread != 0:
             home_quota, earlier = tl.load(summed + at), tl.gather(on_earlier_ranks, at, 0)
-            staying, own_id = tl.zeros_like(at), physical
+            staying, own_entry = tl.zeros_like(at), taker
             for entry in tl.range(RANKS * SLOTS, loop_unroll_factor=4):
                 holder, matches = entry // SLOTS, key == tl.load(slot_expert + entry)
                 quota = tl.where(matches, tl.load(slot_quota + entry), 0)
@@ -190,27 +191,24 @@ def reroute_kernel(
                 home_quota -= quota
                 earlier -= tl.where(holder < rank, kept, 0)
                 staying += tl.where(holder == rank, kept, 0)
-                own_id = tl.where(matches & (holder == rank), rank * ROWS + first_slot + entry % SLOTS, own_id)
+                own_entry = tl.where(matches & (holder == rank), entry, own_entry)
             kept = tl.minimum(tl.load(by_rank + at // HOMES * POSITIONS + at), home_quota)
             earlier -= tl.where(at // HOMES < rank, kept, 0)
             staying += tl.where(at // HOMES == rank, kept, 0)
-            physical = tl.where(number < staying, own_id, physical)
+            taker = tl.where(number < staying, own_entry, taker)
             number = tl.where(number < staying, -1, number - staying + earlier)
 
             for entry in tl.range(RANKS * SLOTS, loop_unroll_factor=4):
                 matches = (key == tl.load(slot_expert + entry)) & (number >= 0)
                 held = tl.load(by_rank + entry // SLOTS * POSITIONS + at, mask=matches, other=0)
                 number -= tl.where(matches, tl.maximum(tl.load(slot_quota + entry) - held, 0), 0)
-                physical = tl.where(
-                    matches & (number < 0), entry // SLOTS * ROWS + first_slot + entry % SLOTS, physical
-                )
+                taker = tl.where(matches & (number < 0), entry, taker)
         else:
             for entry in tl.range(RANKS * SLOTS, loop_unroll_factor=16):
                 matches = (key == tl.load(slot_expert + entry)) & (number >= 0)
                 number -= tl.where(matches, tl.load(slot_quota + entry), 0)
-                physical = tl.where(
-                    matches & (number < 0), entry // SLOTS * ROWS + first_slot + entry % SLOTS, physical
-                )
+                taker = tl.where(matches & (number < 0), entry, taker)
+        physical = tl.where(taker >= 0, taker // SLOTS * ROWS + first_slot + taker % SLOTS, physical)
         tl.store(out + start + lane, physical, mask=start + lane < pairs)
 
 

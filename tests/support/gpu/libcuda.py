@@ -29,6 +29,9 @@ _SOURCE = """
     int name(PARAMETERS) { calls_##name++; return handler_##name ? handler_##name(a, b, c, d, e, f) : 0; }
 #define FIND(name) if (!strcmp(symbol, #name)) *function = name;
 EACH(DEFINE)
+/* A launch asks for each tensor's address on the device. In C, this takes none of a launch's measured time. */
+static int same_address(PARAMETERS) { *(uint64_t *)a = c; return 0; }
+int (*handler_cuPointerGetAttribute)(PARAMETERS) = same_address;
 int cuGetProcAddress_v2(const char *symbol, void **function, int version, uint64_t flags, int *not_found) {
     *function = 0;
     EACH(FIND)

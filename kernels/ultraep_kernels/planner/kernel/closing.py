@@ -41,6 +41,7 @@ def close_ranks(
         excess, sends = tl.where(ranks == rank, CLOSED, excess), tl.where(ranks == rank, 0, sends)
         held_left = tl.where(held_home == rank, 0, held_left)
         room, piece, copies = -lowest, 0, 0
+        has_residents = RESIDENT and tl.max(tl.where(cells // SLOTS == rank, held, -1)) >= 0
         while (room > 0) & (worst > 0) & (piece < SLOTS):
             weight = tl.where(style == 0, 16, tl.where((piece == SLOTS - 1) | (copies == rounds - 1), 8, 0))
             amounts, is_last_send = tl.minimum(top, room), sends == 1
@@ -56,7 +57,7 @@ def close_ranks(
             expert = tl.min(tl.where((home == donor) & (left == available), experts, 4096))
             cell, is_copy = rank * SLOTS + piece, 1
 
-            if RESIDENT:
+            if has_residents:
                 is_unused = (cells // SLOTS == rank) & (quota == 0)
                 offers = tl.minimum(held_left, room) >> shift
                 is_enough = (held_excess > 0) & (offers * (SLOTS - piece) * 2 >= room >> shift)
