@@ -45,6 +45,7 @@ class Graph:
     origin: Stream
     tasks: list = field(default_factory=list)
     outside: dict = field(default_factory=dict)  # for each stream in the capture, its `latest` from before
+    pool: list = field(default_factory=list)  # what was allocated in it, of which its kernels have only the addresses
 
 
 class Queue:
@@ -106,6 +107,8 @@ class Queue:
         self._enter(self.capture, stream)
 
     def end_capture(self):
+        if not self.capture:
+            raise CudaError("ILLEGAL_STATE", "no capture is under way")
         graph, self.capture = self.capture, None
         joined = _with_ancestors(graph.origin.latest)
         for stream, latest in graph.outside.items():

@@ -12,6 +12,7 @@ from tests.support.gpu import streams
 
 _gpu = None
 _as_tensor = torch.as_tensor
+_Key = torch.DispatchKey
 
 
 class _Current(threading.local):
@@ -46,11 +47,12 @@ def enqueue(run):
 class CUDAGraph:
     def capture_begin(self, *pool, **options):
         _gpu.queue.begin_capture(_gpu.objects[current.handle])
-        self._operators = _CapturedOperators()
-        self._operators.__enter__()
+        if not _operators.depth:
+            _operators.__enter__()
 
     def capture_end(self):
-        self._operators.__exit__(None, None, None)
+        if not _operators.depth:
+            _operators.__exit__(None, None, None)
         self._graph = _gpu.queue.end_capture()
 
     def replay(self):
@@ -58,9 +60,9 @@ class CUDAGraph:
 
 
 @contextlib.contextmanager
-def graph(cuda_graph):
+def graph(cuda_graph, pool=None, stream=None):
     torch.cuda.synchronize()
-    earlier, current.handle = current.handle, _gpu.add(streams.Stream())
+    earlier, current.handle = current.handle, stream.cuda_stream if stream else _gpu.add(streams.Stream())
     cuda_graph.capture_begin()
     try:
         yield
@@ -74,14 +76,24 @@ def graph(cuda_graph):
 class _CapturedOperators(TorchDispatchMode):
     """A captured operator changes no tensor until the graph is replayed, and then writes to the same memory."""
 
+    depth = 0  # of calls within operators. A capture can end in one and the next begin, while this mode stays on.
+
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         def run():
             return operator(*args, **kwargs or {})
 
+        if not _gpu.queue.capture:
+            return run()
+        # A graph holds kernels. It holds none of the code that launches them, such as a custom operator's Python.
+        if operator.has_kernel_for_dispatch_key(_Key.CompositeImplicitAutograd):
+            return self._look_inside(operator._op_dk, _Key.CompositeImplicitAutograd, *args, **kwargs or {})
+        if operator.namespace != "aten":
+            return self._look_inside(operator.redispatch, torch.DispatchKeySet(_Key.CPU), *args, **kwargs or {})
         if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags):
             _gpu.queue.synchronize()  # the host needs a value, which a capture refuses
         if operator.is_view or "empty" in operator.name():
-            return run()
+            _gpu.queue.capture.pool.append(result := run())
+            return result
         if operator._schema.is_mutable:
             enqueue(run)
             return (kwargs or {}).get("out", args[0]) if operator._schema.returns else None
@@ -93,6 +105,17 @@ class _CapturedOperators(TorchDispatchMode):
 
         enqueue(run_again)
         return results
+
+    def _look_inside(self, call, /, *args, **kwargs):
+        self.depth += 1
+        try:
+            with self:
+                return call(*args, **kwargs)
+        finally:
+            self.depth -= 1
+
+
+_operators = _CapturedOperators()
 
 
 def _as_tensor_of_mapping(data, *args, **options):
