@@ -6,7 +6,6 @@ import tempfile
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -22,15 +21,12 @@ def run_ranks(ranks, function, *args, timeout=240, needed=None, triton=None):
     """`function(group, *args)` on each rank; returns their results. Ranks share the GPUs if there are too few.
 
     `needed` names the ranks to wait for; the others are then killed.
-    `triton` says what runs Triton's kernels if there is no GPU: "compiled" is the stand-in, with the driver's memory,
-    and "interpreted" is Triton's interpreter, which must be chosen before Triton is imported.
+    `triton` says what runs Triton's kernels if there is no GPU: "compiled" is the stand-in, with the driver's memory.
     """
-    context = multiprocessing.get_context("spawn") if triton == "interpreted" else _CONTEXT
-    environment = {"TRITON_INTERPRET": "1"} if triton == "interpreted" else {}
-    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, environment):
-        pipes = [context.Pipe(duplex=False) for _ in range(ranks)]
+    with tempfile.TemporaryDirectory() as folder:
+        pipes = [_CONTEXT.Pipe(duplex=False) for _ in range(ranks)]
         processes = [
-            context.Process(target=_rank, args=(rank, ranks, folder, pipes[rank][1], function, args, triton))
+            _CONTEXT.Process(target=_rank, args=(rank, ranks, folder, pipes[rank][1], function, args, triton))
             for rank in range(ranks)
         ]
         try:

@@ -1,0 +1,136 @@
+"""vLLM's real quantization methods create and convert the tensors, and a replica must get all of its home's."""
+
+import gc
+import types
+
+import pytest
+import torch
+
+from tests.cuda_platform.kernels import BALANCED, SETUPS, expected_kernels
+from tests.support.cuda_platform.models import EXPERTS
+from ultraep_kernels.stream import bind_stream
+from ultraep_vllm.runtime.errors import BalancerError
+
+# With `--moe-backend`: the kernels that users ask for, and those that our refusals name.
+ASKED_FOR = {
+    ("fp8 static", "triton"): "TritonExperts",
+    ("fp8 channel", "triton"): "TritonExperts",
+    ("fp8 block", "triton"): "TritonExperts",
+    ("fp8 block", "deep_gemm"): "TritonOrDeepGemmExperts",
+    ("nvfp4", "marlin"): "MarlinExperts",
+    ("nvfp4", "flashinfer_cutlass"): "FlashInferExperts",
+    ("gpt-oss", "marlin"): "MarlinExperts",
+    ("awq", "marlin"): "MarlinExperts",
+    ("gptq int4", "marlin"): "MarlinExperts",
+    ("gptq int8", "marlin"): "MarlinExperts",
+    ("int4 ct", "triton"): "TritonWNA16Experts",
+    ("int4 ct", "marlin"): "MarlinExperts",
+    ("int8 ct", "triton"): "TritonExperts",
+}
+
+
+def reachable_tensors(layer):
+    """Found without the product's lists of names."""
+    found, seen, waiting = [], set(), [layer]
+    while waiting:
+        each = waiting.pop()
+        if isinstance(each, torch.Tensor):
+            found += [each] if each.numel() and not getattr(each, "retired", False) else []
+        elif id(each) not in seen and not isinstance(each, type | types.FunctionType | types.ModuleType):
+            seen.add(id(each))
+            waiting += gc.get_referents(each)
+    return found
+
+
+def raw(tensor):
+    return tensor.detach().contiguous().flatten().clone().view(torch.uint8).numpy().tobytes()
+
+
+def check_replicas(arguments):
+    """Each rank borrows the other's third expert into its second slot. Returns the kernel's name."""
+    from tests.support.cuda_platform import layers, operators
+
+    with layers.built(arguments) as (worker, both):
+        operators.skipped.clear()
+        for layer in both:
+            layers.load(layer)
+        assert not operators.skipped, "its output was never written, so comparing it would prove nothing"
+    store = worker.ultraep.loading.store
+    group, rows = store.group, store.layout.rows
+    store.connect(relay=False, timeout=60)
+    for number, layer in enumerate(both):
+        store.poison(number)
+        fill = bind_stream(store.addresses[0][number], store.banks[0], rank=group.rank)
+        fill(torch.tensor([[-1, 6], [-1, 2]], dtype=torch.int32), 1, None)
+        tensors = [each for each in reachable_tensors(layer) if each is not layer.expert_map]
+        per_expert = [each for each in tensors if each.shape[:1] == (rows,)]
+        homes = group.gather([raw(each[2]) for each in per_expert])
+        assert [raw(each[5]) for each in per_expert] == homes[1 - group.rank]
+        differing = {each.data_ptr() for each, *home in zip(per_expert, *homes, strict=True) if home[0] != home[1]}
+        assert len(differing) >= (4 if worker.model_config.quantization else 2)
+        others = [raw(each) for each in tensors if each.shape[:1] != (rows,)]
+        assert others == group.gather(others)[1 - group.rank]  # static activation scales among them
+    return type(layer.quant_method.moe_kernel.fused_experts).__name__
+
+
+def check_each(command_lines):
+    kernels = {}
+    for name, arguments in command_lines.items():
+        try:
+            kernels[name] = check_replicas(arguments)
+        except Exception as error:
+            raise AssertionError(name) from error
+    return kernels
+
+
+def first_met_in(gpu, setup):
+    """Each quantization's kernel in `setup`, unless an earlier setup has it too."""
+    earlier = [expected_kernels(gpu, each) for each in list(SETUPS)[: list(SETUPS).index(setup)]]
+    return {
+        name: ours
+        for name, (_, ours) in expected_kernels(gpu, setup).items()
+        if "refuses" not in ours and all(each[name][1] != ours for each in earlier)
+    }
+
+
+@pytest.mark.parametrize(
+    ("gpu", "setup"), [(gpu, setup) for gpu in ("sm_90", "sm_100") for setup in SETUPS if first_met_in(gpu, setup)]
+)
+def test_replicas_are_whole_on_the_kernels_that_vllm_picks(machines, models, gpu, setup):
+    expected = first_met_in(gpu, setup)
+    lines = {name: [models[name], *SETUPS[setup], *BALANCED] for name in expected}
+    assert machines[gpu].run(check_each, lines, ranks=2) == [expected] * 2
+
+
+def test_replicas_are_whole_on_the_kernels_that_users_ask_for(machines, models):
+    lines = {
+        (name, backend): [models[name], *SETUPS["tp"], *BALANCED, "--moe-backend", backend]
+        for name, backend in ASKED_FOR
+    }
+    assert machines["sm_100"].run(check_each, lines, ranks=2) == [ASKED_FOR] * 2
+
+
+def load_with_other_tensors(arguments):
+    from tests.support.cuda_platform import layers
+    from tests.support.cuda_platform.processes import Place
+
+    def loaded_with(**tensors):
+        with layers.built(arguments) as (worker, (layer, _)):
+            vars(layer).update(tensors)
+            layers.load(layer)
+        return layer, worker.ultraep.loading.store
+
+    # A router's bias with as many entries as there are rows, a global table, and a scalar.
+    bias = torch.arange(6.0)
+    layer, store = loaded_with(e_score_correction_bias=bias, table=torch.arange(5), gain=torch.tensor(2.0))
+    store.poison(0)
+    assert bias.tolist() == [0, 1, 2, 3, 4, 5]
+    assert layer.w2_weight_scale[EXPERTS // 2 :].isnan().all()
+    with pytest.raises(BalancerError, match="per-expert tensor 'derived'"):
+        loaded_with(derived=torch.arange(6.0))
+    with pytest.raises(BalancerError, match="'gain' that differs between ranks"):
+        loaded_with(gain=torch.tensor(float(Place.rank)))
+
+
+def test_only_known_tensors_travel_and_unknown_ones_must_be_alike(machines, models):
+    machines["sm_90"].run(load_with_other_tensors, [models["fp8 static"], *SETUPS["tp"], *BALANCED], ranks=2)

@@ -1,0 +1,29 @@
+"""vLLM's real CUDA platform, as an H100 or a B200 machine, on the stand-in GPU of `tests.support.gpu`.
+
+`machine.Machine` runs a function in real rank processes. In one, `layers.built` gives the MoE layers of a `vllm serve`
+command line, and `engine.Engine` serves it. `choice.chosen_kernels` takes command lines and names their kernels.
+Import `layers`, `engine` and whatever else imports vLLM only inside such a function.
+
+Real: vLLM's detection of its platform and of our plugins, its argument parser, its choice of expert kernel, its weight
+processing, its engine core, scheduler, GPU worker, model runner and communicators, Dynamo's trace and vLLM's cutting of
+it, and vLLM's graph capture. Ours: all of the executor, the compiled kernels, the side stream and peer memory.
+
+Stubbed, and what that hides:
+
+devices       NVML's and torch's answers about the GPU. No memory is counted, so the profile runs but sizes nothing.
+              torch finds no GPU available, so vLLM does without its extensible KV cache.
+host_tensors  Every tensor is in host memory, says `is_cuda`, and has the device "cpu". A tensor on the wrong device
+              goes unseen, and where the product asks for the device's type it takes the CPU's branch.
+operators     vLLM's compiled operators and Triton kernels do nothing, so activations and tokens mean nothing.
+conversions   Marlin's and Humming's repacking, FlashInfer's interleaving of block scales and DeepGEMM's layout of them
+              keep shapes and experts, but not values. torch rounds to FP8. Humming works out no tile sizes.
+experts       The router draws skewed ids. FlashInfer's three bf16 expert kernels only note which rows they would read,
+              and take a made-up time, which `executor.timing` reads from events. No quantized kernel runs.
+nccl          NCCL's library, and torch's NCCL groups, are gloo. vLLM's and FlashInfer's own all-reduces are off.
+all2all       DeepEP's and FlashInfer's buffers. Their limits and their handling of ids go unchecked.
+workers       No checkpoint is read. The ranks meet through a file, and vLLM's executor and queues do not run.
+engine        Attention is Triton's, and the compiler's backend is the eager one, so Inductor and its passes do not run.
+
+`network` refuses Python's connections and name lookups beyond loopback, and fails the run on any attempt. It cannot
+see sockets that compiled code opens: gloo's are told to use loopback.
+"""

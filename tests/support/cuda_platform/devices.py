@@ -1,0 +1,87 @@
+"""What NVML and torch say about the GPUs. From NVML's answers vLLM finds its CUDA platform by itself."""
+
+import contextlib
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import torch
+from triton.backends.nvidia.driver import CudaDriver
+
+from ultraep_vllm.executor.seams import after_import
+
+GPUS_A_HOST = 8
+
+
+class Gpu(NamedTuple):
+    name: str
+    capability: tuple[int, int]
+    memory: int
+    multiprocessors: int
+
+
+GPUS = {
+    "sm_90": Gpu("NVIDIA H100 80GB HBM3", (9, 0), 80 * 2**30, 132),
+    "sm_100": Gpu("NVIDIA B200", (10, 0), 180 * 2**30, 148),
+}
+
+
+def install(gpu):
+    after_import(["vllm.third_party.pynvml"], lambda nvml: _answer(nvml, _nvml_answers(gpu)))
+    # vLLM registers its own Python operators under this key, and torch finds them by their tensors' device.
+    after_import(["vllm.platforms.cuda"], lambda cuda: setattr(cuda.CudaPlatformBase, "dispatch_key", "CPU"))
+    CudaDriver.is_active = staticmethod(lambda: True)
+    properties = SimpleNamespace(
+        name=gpu.name,
+        major=gpu.capability[0],
+        minor=gpu.capability[1],
+        total_memory=gpu.memory,
+        multi_processor_count=gpu.multiprocessors,
+        shared_memory_per_block_optin=227 * 1024,
+        is_integrated=False,
+    )
+    either = {
+        "device_count": GPUS_A_HOST,
+        "empty_cache": None,
+        "max_memory_allocated": 0,
+        "memory_allocated": 0,
+        "memory_reserved": 0,
+        "memory_stats": {},
+        "reset_peak_memory_stats": None,
+    }
+    cuda = {
+        "_device_count_nvml": GPUS_A_HOST,
+        "device": contextlib.nullcontext(),
+        "current_device": 0,
+        "get_device_capability": gpu.capability,
+        "get_device_name": gpu.name,
+        "get_device_properties": properties,
+        "graph_pool_handle": (0, 1),
+        "is_available": False,  # or torch's compiler would call the CUDA runtime
+        "mem_get_info": (gpu.memory, gpu.memory),
+    }
+    accelerator = {
+        "current_device_index": 0,
+        "device_index": contextlib.nullcontext(),
+        "get_memory_info": (gpu.memory, gpu.memory),
+        "set_device_index": None,
+    }
+    _answer(torch.cuda, either | cuda)
+    _answer(torch.accelerator, either | accelerator)
+
+
+def _nvml_answers(gpu):
+    return {
+        "nvmlInit": None,
+        "nvmlShutdown": None,
+        "nvmlDeviceGetCount": GPUS_A_HOST,
+        "nvmlDeviceGetHandleByIndex": "a handle",
+        "nvmlDeviceGetName": gpu.name,
+        "nvmlDeviceGetCudaComputeCapability": gpu.capability,
+        "nvmlDeviceGetMemoryInfo": SimpleNamespace(total=gpu.memory),
+    }
+
+
+def _answer(module, answers):
+    for name, answer in answers.items():
+        assert hasattr(module, name), name
+        setattr(module, name, lambda *args, answer=answer, **options: answer)

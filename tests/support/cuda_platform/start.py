@@ -1,0 +1,55 @@
+"""A `Machine`'s process: put the stand-ins in place, import vLLM, and then fork on request."""
+
+import gc
+import importlib
+import sys
+from multiprocessing.connection import Connection
+
+from tests.support import gpu
+from tests.support.cuda_platform import all2all, devices, host_tensors, network, processes
+from tests.support.gpu import torch_streams
+
+# What most runs would otherwise import for themselves.
+_PRELOADED = [
+    "tests.support.cuda_platform.layers",
+    "ultraep_vllm.executor.api",
+    "ultraep_vllm.executor.worker",
+    "vllm.compilation.backends",
+    "vllm.distributed.elastic_ep.elastic_execute",
+    "vllm.model_executor.layers.fused_moe.router.bf16x3_router_gemm_sm90",
+    "vllm.model_executor.models.gpt_oss",
+    "vllm.model_executor.models.qwen3_moe",
+    "vllm.v1.attention.backends.flashinfer",
+    "vllm.v1.attention.backends.flex_attention",
+    "vllm.v1.worker.gpu.model_runner",
+]
+
+
+def _install_under_vllm(described):
+    network.forbid()
+    importlib.import_module("torch._dynamo")  # it must find torch's own streams and events
+    torch_streams.install(gpu.install(described.capability))
+    gpu.torch_cuda.use_driver_memory()
+    devices.install(described)
+    all2all.install_deep_ep()
+
+
+def _install_in_vllm():
+    from vllm.model_executor.layers.quantization import get_quantization_config
+
+    from tests.support.cuda_platform import conversions, experts, nccl, operators, workers
+
+    for module in _PRELOADED:
+        importlib.import_module(module)
+    get_quantization_config("fp8")  # this imports every quantization method
+    for each in (all2all, conversions, experts, nccl, operators, workers, host_tensors):
+        each.install()
+
+
+if __name__ == "__main__":
+    gc.disable()
+    _install_under_vllm(devices.GPUS[sys.argv[1]])
+    _install_in_vllm()
+    gc.freeze()
+    gc.enable()
+    processes.answer_requests(Connection(int(sys.argv[2])))
