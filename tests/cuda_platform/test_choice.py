@@ -36,6 +36,15 @@ def test_the_kernel_without_the_balancer_and_with_it(machine, models, setup):
     assert found == expected_kernels(machine.gpu, setup)
 
 
+def test_the_kernels_that_a_refusal_names_are_not_refused(machines, models):
+    line = [models["gpt-oss"], *SETUPS["tp"], *BALANCED]
+    (refusal,) = chosen_kernels(machines["sm_90"], [line])
+    backends = re.search("no row for each expert: choose --moe-backend (.*?),", refusal)[1].split(" or ")
+    fixes = [*(["--moe-backend", backend] for backend in backends), ["--moe-balancer", "observe"]]
+    for fix, kernel in zip(fixes, chosen_kernels(machines["sm_90"], [line + fix for fix in fixes]), strict=True):
+        assert "refuses" not in kernel, fix
+
+
 @pytest.mark.parametrize(
     ("backend", "kernel", "reason"),
     [

@@ -20,6 +20,8 @@ _PER_EXPERT = re.compile(
 )
 _NOT_OF_EXPERTS = re.compile(r"e_score_correction_bias|hash_indices_table|expert_map|expert_mask|workspace")
 _OTHER_KERNEL = "choose --moe-backend triton or marlin, or --moe-balancer observe"
+# For MXFP4, `triton` is the very kernel that wraps its scales.
+_OTHER_MXFP4_KERNEL = "choose --moe-backend marlin or humming, or --moe-balancer observe"
 
 
 def expert_tensors(layer: RoutedExperts, group: Group) -> list[torch.Tensor]:
@@ -63,7 +65,7 @@ def _tensors(layer: RoutedExperts) -> Iterator[tuple[str, torch.Tensor]]:
         for operand in ("_w1", "_w2", "_a1", "_a2"):
             description = vars(getattr(config, operand))
             if not isinstance(description["scale"], torch.Tensor | None):
-                raise _opaque(layer, "scales")
+                raise _opaque(layer, "scales", _OTHER_MXFP4_KERNEL)
             held += [(f"{operand}.{part}", value) for part, value in description.items()]
     for name, value in held:
         name = name.removeprefix("_experts_").lstrip("_")
@@ -77,7 +79,5 @@ def _digest(tensor: torch.Tensor) -> bytes:
     return hashlib.sha256(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data).digest()
 
 
-def _opaque(layer: RoutedExperts, what: str) -> BalancerError:
-    return BalancerError(
-        f"{layer.layer_name} keeps its {what} in a form that has no row for each expert: {_OTHER_KERNEL}"
-    )
+def _opaque(layer: RoutedExperts, what: str, fix: str = _OTHER_KERNEL) -> BalancerError:
+    return BalancerError(f"{layer.layer_name} keeps its {what} in a form that has no row for each expert: {fix}")
