@@ -9,6 +9,7 @@ import torch
 from tests.cuda_platform.kernels import BALANCED, SETUPS, expected_kernels
 from tests.support.cuda_platform.models import EXPERTS
 from ultraep_kernels.stream import bind_stream
+from ultraep_vllm.executor.seams import wrap
 from ultraep_vllm.runtime.errors import BalancerError
 
 # With `--moe-backend`: the kernels that users ask for, and those that our refusals name.
@@ -134,3 +135,22 @@ def load_with_other_tensors(arguments):
 
 def test_only_known_tensors_travel_and_unknown_ones_must_be_alike(machines, models):
     machines["sm_90"].run(load_with_other_tensors, [models["fp8 static"], *SETUPS["tp"], *BALANCED], ranks=2)
+
+
+def load_and_then_move_weights(arguments):
+    from tests.support.cuda_platform import workers
+
+    def load_and_move(load, **options):
+        load(**options)
+        weights = worker.ultraep.loading.layers[1].w2_weight
+        weights.data = weights.data.clone()
+
+    with workers.started(workers.engine_config(arguments)) as worker:
+        wrap(worker.model_runner, "load_model", load_and_move)
+        with pytest.raises(BalancerError, match=r"layers\.1\.mlp\.experts\.w2_weight was moved after"):
+            worker.load_model()
+
+
+def test_weights_that_leave_the_shared_memory_after_loading_stop_the_start(machines, models):
+    """vLLM does that to weights that it takes for offloaded, and a model's own code may."""
+    machines["sm_90"].run(load_and_then_move_weights, [models["bf16"], *SETUPS["tp"], *BALANCED], ranks=2)

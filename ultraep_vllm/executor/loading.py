@@ -28,6 +28,7 @@ class Loading:
         self.layers: list[BalancedRoutedExperts] = []
         self.store: ExpertStore | None = None
         self._is_built = False
+        self._addresses: dict[tuple[BalancedRoutedExperts, str], int] = {}  # of the parameters that are in the store
 
     def adopt(self, layer: BalancedRoutedExperts) -> None:
         if self._is_built:  # a draft model's layer: it sees few tokens, and its batches are not the target's
@@ -79,6 +80,17 @@ class Loading:
         if missed:
             raise _not_hooked(f"{len(missed)} of {len(found)} MoE layers, such as {missed[0]}")
 
+    def check_weights_are_still_shared(self) -> None:
+        """Replicas arrive in the store. A kernel that reads a copy of it would find its slots empty."""
+        with self._group.together():
+            for (layer, name), address in self._addresses.items():
+                if (parameter := getattr(layer, name, None)) is None or parameter.data_ptr() != address:
+                    raise BalancerError(
+                        f"self-check failed: {layer.layer_name}.{name} was moved after the balancer shared it, so "
+                        "replicas would not reach its kernel. This model or loader is not supported yet: drop "
+                        "--moe-balancer"
+                    )
+
     @property
     def _shared_count(self) -> int:
         return len(self.store.rows) if self.store else 0
@@ -94,7 +106,10 @@ class Loading:
         weights.add_slots(layer, layout)
         with weights.equal_activation_scales(layer):
             process(layer)
-        self.store.add_layer(expert_tensors(layer, self._group))
+        self.store.add_layer(tensors := expert_tensors(layer, self._group))
+        for name, parameter in layer.named_parameters(recurse=False):
+            if any(parameter is tensor for tensor in tensors):
+                self._addresses[layer, name] = parameter.data_ptr()
 
 
 def _not_hooked(what: str) -> BalancerError:

@@ -72,6 +72,7 @@ class WorkerBalancer:
         load(*args, **kwargs)
         vllm_config, config, loading = self._worker.vllm_config, self._choice.config, self.loading
         loading.check_every_layer_is_hooked(self._worker.get_model())
+        loading.check_weights_are_still_shared()
         layout, layers = loading.layout, loading.layers
         for layer in layers:
             layer.check_takes_ids()
