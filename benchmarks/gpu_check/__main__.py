@@ -42,6 +42,7 @@ def run(command: list[str], seconds: float) -> Figures:
     )
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sources))}
+        env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # whatever else is installed there must not break the tests
         process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=output, stderr=output, start_new_session=True)
         try:
             status = "failed" if process.wait(max(seconds, 0)) else "passed"

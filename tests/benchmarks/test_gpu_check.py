@@ -9,10 +9,20 @@ from benchmarks.gpu_check import __main__ as gpu_check
 from tests.support.server import ROOT
 
 ABSENT = ["vllm", "fastapi", "pydantic", "psutil", "matplotlib", "httpx", "openai", "ultraep_server"]
+REFUSE_IMPORTS = """
+import sys
+
+class Refuse:
+    def find_spec(self, name, *_):
+        if name in {absent}:
+            raise ModuleNotFoundError(name)
+
+sys.meta_path.insert(0, Refuse())
+"""
 
 
 def rehearsed(folder, absent, *flags):
-    (folder / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent}))")
+    (folder / "sitecustomize.py").write_text(REFUSE_IMPORTS.format(absent=absent))
     command = [sys.executable, "-m", "benchmarks.gpu_check", "--rehearse", *flags]
     env = os.environ | {"PYTHONPATH": f"{folder}:{ROOT}:{ROOT / 'kernels'}", "OUT": str(folder)}
     finished = subprocess.run(command, env=env, capture_output=True, text=True)

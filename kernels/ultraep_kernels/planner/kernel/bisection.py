@@ -118,7 +118,10 @@ def plan_kernel(
     offset = first_expert(first_rank, EXPERTS, RANKS)
     expert, cell = offset + tl.arange(0, EXPERT_BLOCK), tl.arange(0, CELL_BLOCK)
     home = expert * RANKS // EXPERTS - first_rank
-    load = tl.maximum(tl.load(loads + expert, mask=home < DOMAIN, other=0), 0)
+    load = tl.load(loads + expert, mask=home < DOMAIN, other=0)
+    if out_load is not None:  # done first, because keeping its addresses through the attempt would spill registers
+        tl.store(out_load + expert, load, mask=(home < DOMAIN) & (program == 0))
+    load = tl.maximum(load, 0)
     unit_shift = shift_to_fit((tl.sum(load >> 16).to(tl.int64) << 16) + tl.sum(load & 65535), LOAD_BITS)
     load >>= unit_shift
     level, top = read_ranks(loads, first_rank, unit_shift, EXPERTS, RANKS, DOMAIN, RANK_BLOCK)
@@ -183,8 +186,6 @@ def plan_kernel(
         quotas = tl.load(won + CELLS, mask=is_cell & is_planned, other=0, cache_modifier=".cg")
         tl.store(slot_expert + domain * CELLS + cell, experts, mask=is_cell)
         tl.store(slot_quota + domain * CELLS + cell, quotas, mask=is_cell)
-        if out_load is not None:
-            tl.store(out_load + expert, tl.load(loads + expert, mask=home < DOMAIN), mask=home < DOMAIN)
 
 
 @triton.jit
