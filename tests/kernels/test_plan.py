@@ -1,11 +1,13 @@
+import doctest
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 
 from benchmarks.scoring import moves_of, score
-from tests.kernels.batches import on_each_backend
 from ultraep_kernels import Plan, plan
-from ultraep_kernels.planner import bind_plans
+from ultraep_kernels.planner import bind_plan, entry, reference, scratch_for, search
 
 # experts, ranks, slots, domain size
 SHAPES = [(8, 2, 2, 2), (12, 4, 1, 4), (60, 8, 4, 8), (3, 5, 2, 5), (36, 6, 3, 3), (64, 4, 8, 4), (20, 8, 2, 1)]
@@ -34,16 +36,35 @@ def cases(shape, count):
         yield load, sizes | {"copy_cost": cost, "resident": resident}
 
 
-def test_a_worked_example():
-    result = plan(table([90, 10, 20, 0]), ranks=2, slots=1, copy_cost=5)
-    assert (result.slot_expert.tolist(), result.slot_quota.tolist()) == ([[-1], [0]], [[0], [40]])
+def as_lists(result):
+    return result.slot_expert.tolist(), result.slot_quota.tolist()
+
+
+def test_the_worked_example_in_the_docs():
+    page = (Path(__file__).parents[2] / "docs/planner.md").read_text()
+    example = doctest.DocTestParser().get_doctest(page.replace("```", ""), {}, "planner.md", None, 0)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert (failed, attempted > 0) == (0, True)
+
+
+def test_the_steps_of_the_worked_example():
+    def start():
+        return reference.read_domain([80, 20, 30, 20, 20, 10], [0, 0, 1, 1, 2, 2], [[-1], [0], [-1]])[0]
+
+    assert start().level == [100, 50, 30]
+    assert not reference.flow(start(), 74)
+    assert reference.flow(draft := start(), 75)
+    assert draft.level == [75, 75, 30]
+    for style in range(search.STYLES):
+        assert reference.close_ranks(draft := start(), 60, 1, style)
+        assert (draft.level, draft.expert, draft.quota) == ([60, 60, 60], [[-1], [0], [2]], [[0], [40], [30]])
 
 
 def test_a_copy_that_does_not_pay_is_made_only_if_it_is_resident():
     settings = {"ranks": 2, "slots": 2, "copy_cost": 40}
     assert plan(table([90, 10, 20, 0]), **settings).slot_expert.max() == -1
     result = plan(table([90, 10, 20, 0]), **settings, resident=table([[2, -1], [-1, 0]]))
-    assert (result.slot_expert.tolist(), result.slot_quota.tolist()) == ([[-1, -1], [-1, 0]], [[0, 0], [0, 40]])
+    assert as_lists(result) == ([[-1, -1], [-1, 0]], [[0, 0], [0, 40]])
 
 
 def test_free_copies_fill_the_spare_slots():
@@ -75,15 +96,23 @@ def test_with_a_slot_for_each_home_expert_free_copies_reach_the_mean(experts, ra
         assert score(load, ranks, experts // ranks, moves, copy_cost=0).time == -(-load.sum() // ranks)
 
 
+@pytest.mark.parametrize("shape", [*SHAPES, (9, 3, 0, 3), (48, 12, 1, 12), (48, 4, 5, 4), (40, 2, 16, 2)])
+def test_twin_equals_reference(shape):
+    for number, (load, settings) in enumerate(cases(shape, 120)):
+        load[0] *= -1 if number % 7 == 0 else 1  # a negative load counts as none
+        resident = None if settings["resident"] is None else settings["resident"].tolist()
+        assert as_lists(plan(load, **settings)) == reference.plan(load.tolist(), **settings | {"resident": resident})
+
+
 def assert_kernel_equals_twin(shape, count, device):
+    scratch = scratch_for(*shape[1:], device)  # shared, so each launch must leave it fit for the next
     for load, settings in cases(shape, count):
         expected = plan(load, **settings)
         if settings["resident"] is not None:
             settings["resident"] = settings["resident"].to(device)
         out = Plan(*(torch.full(shape[1:3], 7, dtype=torch.int32, device=device) for _ in range(2)))
-        plan(load.to(device), **settings, out=out, backend="triton")
-        assert out.slot_expert.tolist() == expected.slot_expert.tolist()
-        assert out.slot_quota.tolist() == expected.slot_quota.tolist()
+        plan(load.to(device), **settings, out=out, scratch=scratch, backend="triton")
+        assert as_lists(out) == as_lists(expected)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -97,19 +126,18 @@ def test_kernel_equals_twin_at_full_size(shape, device):
     assert_kernel_equals_twin(shape, 120 if device.type == "cuda" else 8 if shape in LARGE[:3] else 2, device)
 
 
-@pytest.mark.parametrize("shape", [SHAPES[2], SHAPES[4], LARGE[1], LARGE[4]])
-def test_all_layers_at_once_get_the_plans_that_each_would_alone(shape, device):
-    _, ranks, slots, domain_size = shape
-    loads = torch.stack([load for load, _ in cases(shape, 5)])
-    expected = [plan(load, ranks=ranks, slots=slots, copy_cost=40, domain_size=domain_size) for load in loads]
-    for backend, place in on_each_backend(device):
-        out = Plan.empty(ranks, slots, place, len(loads))
-        plan_all = bind_plans(loads.to(place), out, 40, domain_size, backend)
-        for _ in range(2):  # the second launch needs the first to have left its scratch clean
-            out.slot_quota.fill_(7)
-            plan_all()
-            assert out.slot_expert.tolist() == [each.slot_expert.tolist() for each in expected]
-            assert out.slot_quota.tolist() == [each.slot_quota.tolist() for each in expected]
+@pytest.mark.parametrize("shape", [SHAPES[2], SHAPES[4], LARGE[1]])
+def test_kernel_equals_twin_when_one_program_bisects(shape, device, monkeypatch):
+    """The interpreter's launch, but compiled."""
+    monkeypatch.setattr(entry, "compiled_for", lambda: None)
+    assert_kernel_equals_twin(shape, 24, device)
+
+
+def test_the_kernel_keeps_a_copy_of_every_domains_load(device):
+    load = table([5, -1, 70, 0, 9, 2**31 - 1, 3, 4]).to(device)
+    kept = torch.full_like(load, 7)
+    bind_plan(len(load), Plan.empty(4, 1, device), 1, 2, out_load=kept, backend="triton")(load)
+    assert kept.tolist() == load.tolist()
 
 
 @pytest.mark.parametrize(

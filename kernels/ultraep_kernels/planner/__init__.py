@@ -1,5 +1,5 @@
-"""Choose the replicas and quotas that finish a layer soonest."""
+"""Choose the replicas and quotas that finish a layer soonest. To learn how, read `reference.py`."""
 
-from ultraep_kernels.planner.entry import bind_plan, bind_plans, plan, scratch_for
+from ultraep_kernels.planner.entry import bind_plan, plan, scratch_for
 
-__all__ = ["bind_plan", "bind_plans", "plan", "scratch_for"]
+__all__ = ["bind_plan", "plan", "scratch_for"]

@@ -1,7 +1,6 @@
 """Check the arguments of a plan and hand it to the kernel or its twin."""
 
 from collections.abc import Callable
-from functools import partial
 from numbers import Integral
 
 import numpy as np
@@ -9,15 +8,15 @@ import torch
 
 from ultraep_kernels.backend import Backend, compiled_for, uses_triton
 from ultraep_kernels.checks import check_table, describe
-from ultraep_kernels.planner.kernel import bind_kernel, scratch_size
-from ultraep_kernels.planner.search import CEILINGS, row_count
-from ultraep_kernels.planner.twin import plan_twin
+from ultraep_kernels.planner import search
+from ultraep_kernels.planner.kernel.bisection import bind_kernel, scratch_size
+from ultraep_kernels.planner.twin.bisection import plan_twin
 from ultraep_kernels.tables import Plan
 
-MAX_RANKS = 256
-MAX_EXPERTS = 4096
-MAX_SLOTS = 16
-MAX_COPY_COST = 2**31 - 1
+MAX_RANKS = 2**search.RANK_BITS
+MAX_EXPERTS = 2**search.INDEX_BITS
+MAX_SLOTS = 2**search.INDEX_BITS // MAX_RANKS
+MAX_COPY_COST = search.INT_MAX
 
 
 def plan(
@@ -34,11 +33,12 @@ def plan(
 ) -> Plan:
     """Choose the replicas and quotas that finish one layer of one batch soonest.
 
-    load: int32 [experts]. Expert e is at home on rank e * ranks // experts.
+    load: int32 [experts], each expert's token-expert pairs. Expert e is at home on rank e * ranks // experts.
     copy_cost: the time of one copy, in units of load. 0 asks for the most even plan, and fills the spare slots too.
     resident: int32 [ranks, slots], the replicas already in place (-1 for none). One is free if it stays in its slot.
     domain_size: each run of this many ranks is a domain, which no replica leaves. By default there is one.
     out, scratch: the plan to fill, and memory from `scratch_for`. With both, a call on a GPU allocates nothing.
+    Returns `slot_expert` (-1 for an empty slot) and `slot_quota` (the load that it takes), both int32 [ranks, slots].
     """
     _check_load(load)
     ranks = _whole_number("ranks", ranks, 1, MAX_RANKS)
@@ -65,7 +65,12 @@ def bind_plan(
 ) -> Callable[[torch.Tensor], None]:
     """`plan` with all but its load checked and fixed. `out_load`, int32 [experts], gets a copy of each load."""
     (ranks, slots), device = out.slot_expert.shape, out.slot_expert.device
-    copy_cost, domain_size = _check_settings(out, copy_cost, domain_size)
+    check_table("out.slot_expert", out.slot_expert, (ranks, slots), device)
+    check_table("out.slot_quota", out.slot_quota, (ranks, slots), device)
+    copy_cost = _whole_number("copy_cost", copy_cost, 0, MAX_COPY_COST)
+    domain_size = _whole_number("domain_size", domain_size, 1, ranks)
+    if ranks % domain_size:
+        raise ValueError(f"domain_size must divide the {ranks} ranks, got {domain_size}")
     if resident is not None:
         check_table("resident", resident, (ranks, slots), device)
     if out_load is not None:
@@ -77,34 +82,16 @@ def bind_plan(
         scratch = scratch_for(ranks, slots, domain_size, device) if scratch is None else scratch
         check_table("scratch", scratch, (scratch_size(ranks, slots, domain_size),), device)
         # The interpreter runs programs one after another. With one for every ceiling, a plan would take minutes.
-        programs = CEILINGS if compiled_for() else 1
+        programs = search.CEILINGS if compiled_for() else 1
         return bind_kernel(experts, copy_cost, resident, domain_size, out, out_load, scratch, programs)
     held = np.full((ranks, slots), -1, np.int32) if resident is None else resident.numpy()
-    settings = copy_cost, held, domain_size, row_count(slots), out.slot_expert.numpy(), out.slot_quota.numpy()
+    settings = copy_cost, held, domain_size, search.strategy_count(slots)
+    tables = out.slot_expert.numpy(), out.slot_quota.numpy()
     kept = np.empty(experts, np.int32) if out_load is None else out_load.numpy()
 
     def plan_on_cpu(load: torch.Tensor) -> None:
         kept[:] = load.numpy()
-        plan_twin(kept, *settings)
-
-    return plan_on_cpu
-
-
-def bind_plans(
-    loads: torch.Tensor, out: Plan, copy_cost: int, domain_size: int, backend: Backend | None = None
-) -> Callable[[], None]:
-    """Plans for all layers at once, with the least work and memory. `loads` and `out` have a first axis of layers."""
-    (layers, ranks, slots), experts = out.slot_expert.shape, loads.shape[-1]
-    check_table("loads", loads, (layers, experts), out.slot_expert.device)
-    copy_cost, domain_size = _check_settings(out, copy_cost, domain_size)
-    if uses_triton(loads.device, backend):
-        scratch = loads.new_zeros(scratch_size(ranks, slots, domain_size, layers, programs=1))
-        return partial(bind_kernel(experts, copy_cost, None, domain_size, out, None, scratch, programs=1), loads)
-    planners = [bind_plan(experts, out.of_layer(layer), copy_cost, domain_size) for layer in range(layers)]
-
-    def plan_on_cpu() -> None:
-        for planner, load in zip(planners, loads, strict=True):
-            planner(load)
+        plan_twin(kept, *settings, *tables)
 
     return plan_on_cpu
 
@@ -112,16 +99,6 @@ def bind_plans(
 def scratch_for(ranks: int, slots: int, domain_size: int, device: torch.device) -> torch.Tensor:
     """Working memory for one call of `plan` at a time."""
     return torch.zeros(scratch_size(ranks, slots, domain_size), dtype=torch.int32, device=device)
-
-
-def _check_settings(out: Plan, copy_cost: int, domain_size: int) -> tuple[int, int]:
-    shape, device = tuple(out.slot_expert.shape), out.slot_expert.device
-    check_table("out.slot_expert", out.slot_expert, shape, device)
-    check_table("out.slot_quota", out.slot_quota, shape, device)
-    domain_size = _whole_number("domain_size", domain_size, 1, shape[-2])
-    if shape[-2] % domain_size:
-        raise ValueError(f"domain_size must divide the {shape[-2]} ranks, got {domain_size}")
-    return _whole_number("copy_cost", copy_cost, 0, MAX_COPY_COST), domain_size
 
 
 def _check_load(load: torch.Tensor) -> None:

@@ -1,8 +1,4 @@
-"""The planner in Triton. Each module follows the twin's of the same name, which explains the method.
+"""The planner in Triton, for a GPU. It takes the steps of `reference.py`, with one warp for each attempt.
 
-An attempt is one warp. Its tables are flat vectors in registers, and it reads one entry by a masked reduction.
+Tables are flat vectors in registers, so reading one entry is a masked reduction. Slots are numbered across the domain.
 """
-
-from ultraep_kernels.planner.kernel.bisection import bind_kernel, scratch_size
-
-__all__ = ["bind_kernel", "scratch_size"]

@@ -1,7 +1,9 @@
-"""Read one domain's problem, with its ranks and experts numbered from 0."""
+"""Step 1: read one domain's problem, with its ranks and experts numbered from 0."""
 
 import triton
 import triton.language as tl
+
+from ultraep_kernels.planner import search
 
 
 @triton.jit
@@ -11,8 +13,16 @@ def pick(table: tl.tensor, chosen: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def pick_best(key: tl.tensor, index: tl.tensor, allowed: tl.tensor, BITS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The largest allowed key and its lowest index, in one reduction. Keys are positive, so 0 means there is none."""
+    LAST: tl.constexpr = (1 << BITS) - 1
+    best = pick(key << BITS | LAST - index, allowed)
+    return best >> BITS, LAST - (best & LAST)
+
+
+@triton.jit
 def shift_to_fit(value: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    shift = tl.arange(0, 32)
+    shift = tl.arange(0, search.WARP)
     return tl.sum((value >> BITS >> shift != 0).to(tl.int32))
 
 
@@ -51,14 +61,14 @@ def read_residents(
     RANKS: tl.constexpr,
     DOMAIN: tl.constexpr,
     SLOTS: tl.constexpr,
-    CELL_BLOCK: tl.constexpr,
+    SLOT_BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """For each slot of the domain, its resident expert and that expert's home; -1 if no plan may use it."""
-    cell = tl.arange(0, CELL_BLOCK)
-    row = resident + (first_rank + cell // SLOTS) * SLOTS
-    expert = tl.load(row + cell % SLOTS, mask=cell < DOMAIN * SLOTS, other=-1)
+    slot = tl.arange(0, SLOT_BLOCK)
+    of_rank = resident + (first_rank + slot // SLOTS) * SLOTS
+    expert = tl.load(of_rank + slot % SLOTS, mask=slot < DOMAIN * SLOTS, other=-1)
     home = expert * RANKS // EXPERTS - first_rank
-    is_usable = (expert >= 0) & (expert < EXPERTS) & (home >= 0) & (home < DOMAIN) & (home != cell // SLOTS)
+    is_usable = (expert >= 0) & (expert < EXPERTS) & (home >= 0) & (home < DOMAIN) & (home != slot // SLOTS)
     for earlier in range(SLOTS - 1):
-        is_usable &= expert != tl.load(row + earlier, mask=is_usable & (earlier < cell % SLOTS), other=-1)
+        is_usable &= expert != tl.load(of_rank + earlier, mask=is_usable & (earlier < slot % SLOTS), other=-1)
     return tl.where(is_usable, expert - first_expert(first_rank, EXPERTS, RANKS), -1), tl.where(is_usable, home, -1)

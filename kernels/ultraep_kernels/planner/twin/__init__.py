@@ -1,5 +1,1 @@
-"""The planner on a CPU."""
-
-from ultraep_kernels.planner.twin.bisection import plan_twin
-
-__all__ = ["plan_twin"]
+"""The planner in numba, for a CPU. It takes the steps of `reference.py`, with shortcuts that change no result."""

@@ -1,24 +1,21 @@
-"""An attempt with copies: fill the coldest open rank up to the ceiling from the other open ranks, and close it.
-
-A donor may fall below the ceiling, and is then filled in its turn.
-"""
+"""Steps 4 and 5: an attempt with copies, and the spare replicas of a plan whose copies are free."""
 
 import numpy as np
 from numba import njit
 
-from ultraep_kernels.planner.search import KEY_BITS, RELAYED_ROUNDS
+from ultraep_kernels.planner import search
 from ultraep_kernels.planner.twin.domain import Domain, Ints, first_equal, largest
-
-_NEVER = np.iinfo(np.int32).max
 
 
 @njit(nogil=True, cache=True)
 def close_ranks(domain: Domain, ceiling: int, rounds: int, style: int, slot_expert: Ints, slot_quota: Ints) -> bool:
+    """Whether every rank fits under the ceiling. It writes the plan into the last two, [ranks, slots]."""
     ranks, slots = slot_expert.shape
     home, shift = domain.home, domain.key_shift
     left, top, excess = domain.load.copy(), domain.top.copy(), domain.level - np.int32(ceiling)
     is_open, rooms, keys = np.ones(ranks, np.int32), np.empty(ranks, np.int32), np.empty(ranks, np.int32)
-    sends = np.full(ranks, rounds if rounds < RELAYED_ROUNDS else ranks * slots + 1, np.int32)
+    # The copies that each rank may still send. With relay, that is more than there are slots.
+    sends = np.full(ranks, rounds if rounds < search.RELAYED_ROUNDS else ranks * slots + 1, np.int32)
     slot_expert[:], slot_quota[:] = domain.resident, 0
     spare_room, worst = -excess.sum(), excess.max()
     while worst > 0:
@@ -28,15 +25,16 @@ def close_ranks(domain: Domain, ceiling: int, rounds: int, style: int, slot_expe
         if most_room == 0:
             return False
         rank = first_equal(rooms, 0, most_room)
-        is_open[rank], sends[rank], copies = False, 0, 0
+        is_open[rank], sends[rank], received = False, 0, 0
 
-        for piece in range(slots):
-            room, is_last = -excess[rank], piece == slots - 1 or copies == rounds - 1
+        for filled in range(slots):
+            room, is_final = -excess[rank], filled == slots - 1 or received == rounds - 1
             if room == 0 or worst <= 0:
                 break
-            weight = 16 if style == 0 else 8 * is_last
+            weight = search.LARGEST_WEIGHT if style == search.LARGEST_FIRST else search.FINAL_WEIGHT * is_final
+            # 4a and 4b. The best copy, unless a resident is worth as much.
             best, expert = 0, -1
-            if copies < rounds:
+            if received < rounds:
                 for other in range(ranks):
                     key = _worth(min(top[other], room), excess[other], sends[other] == 1, worst > room, weight, shift)
                     keys[other] = key * ((sends[other] > 0) & (top[other] > 0))
@@ -49,17 +47,17 @@ def close_ranks(domain: Domain, ceiling: int, rounds: int, style: int, slot_expe
                 if held >= 0 and slot_quota[rank, slot] == 0 and is_open[home[held]] and left[held] > 0:
                     amount, over = min(left[held], room), excess[home[held]]
                     key = _worth(amount, over, False, False, weight, shift)
-                    if style == 0:
+                    if style == search.LARGEST_FIRST:
                         key += room >> shift
-                    elif over > 0 and (amount >> shift) * (slots - piece) * 2 >= room >> shift:
-                        key += 32 << KEY_BITS
+                    elif over > 0 and (amount >> shift) * (slots - filled) * search.SHARE_DIVISOR >= room >> shift:
+                        key += (search.RESIDENT_TIER - search.ORDINARY_TIER) << search.TIER_SHIFT
                     if key >= best:
                         best, expert = key, held
             if expert < 0:
                 break
 
-            # The slot that already holds the expert, or else the unused one whose resident could give the least.
-            slot, least = 0, _NEVER
+            # 4c. The slot that already holds the expert, or else the unused one whose resident has the least to offer.
+            slot, least = 0, search.INT_MAX
             for other in range(slots):
                 held = domain.resident[rank, other]
                 use = -1 if held == expert else (left[held] >> shift) * is_open[home[held]] if held >= 0 else 0
@@ -67,7 +65,7 @@ def close_ranks(domain: Domain, ceiling: int, rounds: int, style: int, slot_expe
                     slot, least = other, use
             donor, amount = home[expert], min(left[expert], room)
             if domain.resident[rank, slot] != expert:
-                copies += 1
+                received += 1
                 sends[donor] -= 1
             slot_expert[rank, slot], slot_quota[rank, slot] = expert, amount
             left[expert] -= amount
@@ -77,15 +75,39 @@ def close_ranks(domain: Domain, ceiling: int, rounds: int, style: int, slot_expe
             worst = largest(excess, 0, ranks)
 
         spare_room += excess[rank]
-        if spare_room < 0:  # the open ranks can no longer fit
+        if spare_room < 0:  # closed ranks have left so much room unfilled that the open ones cannot fit
             return False
     return True
 
 
 @njit(nogil=True, cache=True, inline="always")
-def _worth(amount: int, excess: int, is_last_send: bool, needs_chain: bool, weight: int, shift: int) -> int:
-    """How good a piece is: positive, and below 2**23 with a resident's bonus."""
-    # A donor's last copy must take all its excess. If no room is that large, pile rooms up on one rank first.
+def _worth(amount: int, excess: int, is_last_send: bool, is_pooling: bool, weight: int, shift: int) -> int:
+    """An offer's tier and score as one positive key."""
     taken, over = amount >> shift, excess >> shift
-    worth = 4 * taken - over if is_last_send & needs_chain else weight * taken + over
-    return worth + (2 << KEY_BITS if is_last_send & (amount < excess) else 66 << KEY_BITS)
+    score = search.POOLING_WEIGHT * taken - over if is_last_send & is_pooling else weight * taken + over
+    tier = search.STRANDING_TIER if is_last_send & (amount < excess) else search.ORDINARY_TIER
+    return (tier << search.TIER_SHIFT) + score
+
+
+@njit(nogil=True, cache=True)
+def fill_spares(domain: Domain, slot_expert: Ints, slot_quota: Ints) -> None:
+    """An expert's claim is the load left at its home, and falls with each spare slot that it gets."""
+    ranks, slots = slot_expert.shape
+    claim, allowed = domain.load.copy(), np.empty_like(domain.load)
+    for rank, slot in np.ndindex(ranks, slots):
+        if slot_expert[rank, slot] >= 0:
+            claim[slot_expert[rank, slot]] -= slot_quota[rank, slot]
+    for expert, left in enumerate(claim):
+        claim[expert] = min(left, 1) + (left >> domain.key_shift)
+    for rank, slot in np.ndindex(ranks, slots):
+        if slot_expert[rank, slot] >= 0:
+            continue
+        for expert in range(len(claim)):
+            allowed[expert] = claim[expert] * (domain.home[expert] != rank)
+        for other in range(slots):
+            if slot_expert[rank, other] >= 0:
+                allowed[slot_expert[rank, other]] = 0
+        most = largest(allowed, 0, len(allowed))
+        if most > 0:
+            chosen = first_equal(allowed, 0, most)
+            slot_expert[rank, slot], claim[chosen] = chosen, -(-most // search.SPARE_DIVISOR)

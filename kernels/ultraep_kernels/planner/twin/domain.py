@@ -1,4 +1,4 @@
-"""One domain's problem, with its ranks and experts numbered from 0."""
+"""Step 1: read one domain's problem, with its ranks and experts numbered from 0."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from ultraep_kernels.planner.search import KEY_BITS, LOAD_BITS
+from ultraep_kernels.planner import search
 
 Ints = NDArray[np.int32]
 
@@ -19,11 +19,11 @@ class Domain(NamedTuple):
     top: Ints  # [ranks]: each rank's hottest expert's load
     resident: Ints  # [ranks, slots], without the entries that no plan may use
     unit_shift: int
-    key_shift: int
+    key_shift: int  # a key holds a load in units of 2**key_shift
 
 
 @njit(nogil=True, cache=True)
-def domain_at(all_load: Ints, all_resident: Ints, first_rank: int, ranks: int) -> tuple[Domain, int]:
+def read_domain(all_load: Ints, all_resident: Ints, first_rank: int, ranks: int) -> tuple[Domain, int]:
     """The domain, and the number of its first expert."""
     all_ranks, slots = all_resident.shape
     first = np.empty(ranks + 1, np.int32)
@@ -32,7 +32,7 @@ def domain_at(all_load: Ints, all_resident: Ints, first_rank: int, ranks: int) -
     offset = first[0]
     load = np.maximum(all_load[offset : first[ranks]], np.int32(0))
     first -= offset
-    unit_shift = shift_to_fit(load.sum(), LOAD_BITS)
+    unit_shift = shift_to_fit(load.sum(), search.LOAD_BITS)
     home, level, top = np.empty_like(load), np.zeros(ranks, np.int32), np.zeros(ranks, np.int32)
     for rank in range(ranks):
         for expert in range(first[rank], first[rank + 1]):
@@ -46,7 +46,8 @@ def domain_at(all_load: Ints, all_resident: Ints, first_rank: int, ranks: int) -
         expert = all_resident[first_rank + rank, slot] - offset
         if 0 <= expert < len(load) and home[expert] != rank and expert not in resident[rank]:
             resident[rank, slot] = expert
-    return Domain(load, home, first, level, top, resident, unit_shift, shift_to_fit(level.max(), KEY_BITS)), offset
+    key_shift = shift_to_fit(level.max(), search.KEY_BITS)
+    return Domain(load, home, first, level, top, resident, unit_shift, key_shift), offset
 
 
 @njit(nogil=True, cache=True)
