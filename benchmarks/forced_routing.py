@@ -43,7 +43,8 @@ def _install(folder: Path) -> None:
     from ultraep_vllm.cpu.exchange import Exchange
     from ultraep_vllm.cpu.experts import TorchExperts
     from ultraep_vllm.executor.seams import wrap
-    from ultraep_vllm.runtime.balancer import Balancer
+    from ultraep_vllm.runtime.balancer import Observer
+    from ultraep_vllm.runtime.recorder import Recorder
 
     routers: dict[object, int] = {}
     control: dict[str, Any] = {}
@@ -71,9 +72,9 @@ def _install(folder: Path) -> None:
     for owner, method, name, clock in [
         (TorchExperts, "apply", "experts", time.perf_counter),
         (Exchange, "share", "waiting for the other ranks", time.perf_counter),
-        (Balancer, "route", "count, plan, reroute", time.thread_time),
+        (Observer, "route", "count, plan, reroute", time.thread_time),
         (entry, "stream_twin", "copies", time.thread_time),
-        (Balancer, "finish", "record, predict", time.thread_time),
+        (Recorder, "_record", "record, predict", time.thread_time),
     ]:
         wrap(owner, method, functools.partial(timed, name, clock))
 

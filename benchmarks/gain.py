@@ -12,11 +12,12 @@ import torch
 from matplotlib import pyplot
 
 from benchmarks.baselines import Move, ultraep_plan
-from benchmarks.scoring import moves_of, prefetch_delay, score
+from benchmarks.scoring import exposed_rounds, moves_of, prefetch_delay
 from benchmarks.timing import print_header, print_row
 from ultraep_kernels import plan
-from ultraep_vllm.replay.hardware import GPUS, KERNEL_SECONDS, MODELS, Model
-from ultraep_vllm.runtime.layout import default_slots
+from ultraep_vllm.hardware import GPUS, MODELS, Model
+from ultraep_vllm.runtime.costs import Costs
+from ultraep_vllm.runtime.expert_map import default_slots
 
 RANKS, GPU, BATCHES = 8, GPUS["h100"], [2**power for power in range(8, 17)]
 COLOURS = {"UltraEP": "#d55e00", "ours": "#56b4e9", "ours, prefetched": "#0072b2", "uniform": "#777777"}
@@ -24,26 +25,26 @@ COLOURS = {"UltraEP": "#d55e00", "ours": "#56b4e9", "ours, prefetched": "#0072b2
 
 def modelled_gains(model: Model, tokens: int, seed: int) -> dict[str, float]:
     """Popularity is log-normal, and varies by a fifth from one batch to the next. No batch is skipped for its size."""
-    random, cost, slots = np.random.default_rng(seed), GPU.copy_cost(model), default_slots(model.experts // RANKS)
+    costs = Costs.modelled(model, GPU)
+    random, cost, slots = np.random.default_rng(seed), costs.copy, default_slots(model.experts // RANKS)
     popularity = random.lognormal(0, 1.1, model.experts) * random.lognormal(0, 0.2, (2, model.experts))
     earlier, load = (random.multinomial(tokens * model.top_k, each / each.sum()) for each in popularity)
-    kernels = KERNEL_SECONDS / GPU.load_seconds(model)
+    kernels = costs.plan
 
     def time(load: np.ndarray, moves: list[Move], kept: set[tuple[int, int]]) -> float:
         at_home, borrowed = load.copy(), np.zeros(RANKS)
         for expert, rank, quota in moves:
             at_home[expert] -= quota
-            borrowed[rank] += max(quota, GPU.read_cost(model))
-        by_rank = (np.maximum(at_home, GPU.read_cost(model)) * (at_home > 0)).reshape(RANKS, -1).sum(1) + borrowed
-        scored = score(load, RANKS, slots, moves, kept, copy_cost=cost)
-        return by_rank.max() + scored.time - scored.busiest
+            borrowed[rank] += max(quota, costs.read)
+        by_rank = (np.maximum(at_home, costs.read) * (at_home > 0)).reshape(RANKS, -1).sum(1) + borrowed
+        return by_rank.max() + cost * exposed_rounds(moves, kept, len(load), RANKS)
 
     times = {"UltraEP": time(load, ultraep_plan(load, RANKS, slots), set()) + kernels}
     predicted = plan(torch.tensor(earlier).int(), ranks=RANKS, slots=slots, copy_cost=cost).slot_expert
     for policy, resident in (("ours", None), ("ours, prefetched", predicted)):
         planned = plan(torch.tensor(load).int(), ranks=RANKS, slots=slots, copy_cost=cost, resident=resident)
         times[policy] = time(load, *moves_of(planned, resident)) + kernels
-    times["ours, prefetched"] += prefetch_delay(predicted, load, cost)
+    times["ours, prefetched"] += prefetch_delay(predicted, load, costs)
     times["uniform"] = time(np.full_like(load, load.mean()), [], set())
     return {policy: time(load, [], set()) / each for policy, each in times.items()}
 

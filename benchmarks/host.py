@@ -17,38 +17,35 @@ import torch
 from benchmarks.timing import hardware, print_header, print_row
 from tests.support import gpu
 from ultraep_kernels.stream import Addresses, Bank
+from ultraep_vllm.hardware import MODELS
 from ultraep_vllm.runtime.balancer import Balancer, Spread
 from ultraep_vllm.runtime.config import BalancerConfig
-from ultraep_vllm.runtime.lane import lane_for
-from ultraep_vllm.runtime.layout import Layout
+from ultraep_vllm.runtime.costs import Costs
+from ultraep_vllm.runtime.expert_map import ExpertMap, Rows
 from ultraep_vllm.runtime.recorder import Recorder
+from ultraep_vllm.runtime.routing import Router
 from ultraep_vllm.runtime.tuning import Tuning
 
-LAYERS, EXPERTS, RANKS, TOP_K = 58, 256, 8, 8
+MODEL, RANKS = MODELS["deepseek-v3"], 8
+LAYERS, EXPERTS, TOP_K = MODEL.layers, MODEL.experts, MODEL.top_k
 PLANNED_TOKENS, UNPLANNED_TOKENS = 8192, 64
 TARGETS = {"planned": 80, "spread": 80, "unplanned": 12}  # in units of `add_us`
 
 
 def new_balancer() -> Balancer:
     """No kernel runs, so the weights' addresses can be null."""
-    layout, device, config = Layout.linear(EXPERTS, RANKS), torch.device("cpu"), BalancerConfig(kernels="triton")
-    null = torch.zeros(RANKS, 4, dtype=torch.int64)
+    rows, device, config = Rows.for_experts(EXPERTS, RANKS), torch.device("cpu"), BalancerConfig(kernels="triton")
+    null, max_pairs = torch.zeros(RANKS, 4, dtype=torch.int64), PLANNED_TOKENS * TOP_K
     store: Any = SimpleNamespace(
-        addresses=[[Addresses(null, null, (2**24,) * 4, layout.homes)] * LAYERS],
-        banks=[Bank(RANKS, layout.slots, device, null[:, 0].clone())],
+        map=ExpertMap.linear(rows, LAYERS, EXPERTS, device),
+        group=SimpleNamespace(rank=1, device=device),
+        addresses=[[Addresses(null, null, (2**24,) * 4, rows.standing)] * LAYERS],
+        banks=[Bank(RANKS, rows.slots, device, null[:, 0].clone())],
+        readers=[],
     )
-    group: Any = SimpleNamespace(rank=1, device=device)
-    return Balancer(
-        layout,
-        group,
-        store,
-        config,
-        Tuning(copy_cost=1600, min_tokens=4096, load_seconds=1, copy_seconds=1, domain_size=RANKS),
-        recorder=Recorder(layout, LAYERS, device, config.kernels),
-        lane=lane_for(device, config.kernels, group.rank, config.timeout),
-        bank=0,
-        max_pairs=PLANNED_TOKENS * TOP_K,
-    )
+    recorder = Recorder(store.map, Tuning(Costs(copy=1600), 4096, RANKS), prefetch=True)
+    router = Router(recorder, rank=1, max_pairs=max_pairs, backend=config.kernels)
+    return Balancer(router, recorder.tuning.min_tokens, store, config, bank=0, max_pairs=max_pairs)
 
 
 def measure(rounds: int) -> dict[str, float]:
@@ -91,6 +88,7 @@ def measure(rounds: int) -> dict[str, float]:
             work(numbers)
             balancer.finish()
             times[name].append((time.thread_time() - started) / len(numbers) * 1e6)
+            balancer.router.recorder.settle()
 
     def most_in_a_layer(name: str, *kinds: str) -> int:
         return max(
@@ -101,7 +99,6 @@ def measure(rounds: int) -> dict[str, float]:
 
     return {f"{name}_us": statistics.median(each[1:]) for name, each in times.items()} | {
         "launches": most_in_a_layer("cuLaunchKernelEx", "planned", "spread"),
-        "batch_launches": calls("cuLaunchKernelEx", balancer.finish),
         "unplanned_launches": most_in_a_layer("cuLaunchKernelEx", "unplanned"),
         "new_events": most_in_a_layer("cuEventCreate", *TARGETS),
     }
@@ -122,9 +119,7 @@ def main() -> None:
     for name, target in TARGETS.items():
         microseconds, launches = figures[f"{name}_us"], figures.get(f"{name}_launches", figures["launches"])
         print_row([name, f"{microseconds:.1f}", f"{microseconds / figures['add_us']:.0f}", target, launches])
-    print(
-        f"A planned batch ends with {figures['batch_launches']} more. New events in a layer: {figures['new_events']}."
-    )
+    print(f"New events in a layer: {figures['new_events']}.")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ each rank has its GPU, and the copies are measured on the real links. Attention 
 import argparse
 import json
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,42 +16,38 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.baselines import ultraep_plan
-from benchmarks.scoring import moves_of, prefetch_delay, score
+from benchmarks.scoring import exposed_rounds, moves_of, prefetch_delay
 from benchmarks.timing import hardware, microseconds, print_header, print_row
 from benchmarks.workloads import zipf_loads
 from ultraep_kernels import Plan, plan
 from ultraep_kernels.count import Tally, bind_count
 from ultraep_kernels.reroute import bind_reroute
 from ultraep_kernels.stream import REPAIR_PROGRAMS, bind_stream
+from ultraep_vllm.hardware import MODELS
+from ultraep_vllm.runtime.costs import WINDOW_SECONDS, Costs
+from ultraep_vllm.runtime.expert_map import ExpertMap, Rows
 from ultraep_vllm.runtime.group import Group
-from ultraep_vllm.runtime.layout import Layout
 from ultraep_vllm.runtime.store import ExpertStore
 from ultraep_vllm.runtime.tuning import REPEATS, seconds_once, typical
 
-MODELS = {
-    "qwen3-235b": (128, 4096, 1536),
-    "deepseek-v3": (256, 7168, 2048),
-    "granite-1b": (32, 1024, 512),
-    "tiny": (32, 64, 32),
-}
+SHAPES = MODELS | {"tiny": replace(MODELS["granite-1b"], hidden=64, inner=32)}
 POLICIES = ("none", "UltraEP", "ours", "ours, prefetched", "uniform")
-TOP_K = 8
 
 
 class Layer:
     def __init__(self, model: str, ranks: int, link_speed: float, device: torch.device, group: Group | None) -> None:
-        experts, self.hidden, inner = MODELS[model]
-        self.layout, self.device, self.group = Layout.linear(experts, ranks), device, group
+        experts, self.hidden, inner = SHAPES[model].experts, SHAPES[model].hidden, SHAPES[model].inner
+        self.sizes, self.device, self.group = Rows.for_experts(experts, ranks), device, group
         shapes = [(2 * inner, self.hidden), (self.hidden, inner)]
-        self.weights = [self._random(self.layout.rows, *shape) / shape[1] ** 0.5 for shape in shapes]
-        self.store = ExpertStore(self.layout, group) if group else None
+        self.weights = [self._random(self.sizes.per_rank, *shape) / shape[1] ** 0.5 for shape in shapes]
+        self.store = ExpertStore(ExpertMap.linear(self.sizes, 1, experts, device), group) if group else None
         self.copy_time = sum(weight[0].nbytes for weight in self.weights) / link_speed / 1e3
-        load_time = self.experts_time(np.full(self.layout.rows, 1024)) / (self.layout.rows * 1024)
+        load_time = self.experts_time(np.full(self.sizes.per_rank, 1024)) / (self.sizes.per_rank * 1024)
         if self.store and group:
             self.store.add_layer(self.weights)
             self.store.connect(relay=True, timeout=60)
-            one_each = Plan.empty(ranks, self.layout.slots, device)
-            one_each.slot_expert[:, 0] = self.store.neighbours(-1) * self.layout.homes
+            one_each = Plan.empty(ranks, self.sizes.slots, device)
+            one_each.slot_expert[:, 0] = self.store.neighbours(-1) * self.sizes.standing
             self.copy_time = max(group.gather(self._measured_copies(one_each, None)))
             load_time = min(group.gather(load_time))
         self.copy_cost = max(1, round(self.copy_time / load_time))
@@ -70,11 +67,11 @@ class Layer:
 
     def times(self, earlier: np.ndarray, counts: np.ndarray) -> dict[str, float]:
         """For each policy, the layer's microseconds. Both arguments are a batch's counts, [ranks, experts]."""
-        layout, load = self.layout, counts.sum(0)
-        planner = partial(plan, ranks=layout.ranks, slots=layout.slots)
+        sizes, load = self.sizes, counts.sum(0)
+        planner = partial(plan, ranks=sizes.ranks, slots=sizes.slots)
         on_device, predicted = (torch.tensor(each.sum(0), device=self.device).int() for each in (counts, earlier))
-        nothing, theirs = (Plan.empty(layout.ranks, layout.slots, self.device) for _ in range(2))
-        for expert, rank, quota in ultraep_plan(load, layout.ranks, layout.slots):
+        nothing, theirs = (Plan.empty(sizes.ranks, sizes.slots, self.device) for _ in range(2))
+        for expert, rank, quota in ultraep_plan(load, sizes.ranks, sizes.slots):
             slot = int((theirs.slot_expert[rank] >= 0).sum())
             theirs.slot_expert[rank, slot], theirs.slot_quota[rank, slot] = expert, quota
         times = {"none": self._slowest(load, nothing), "uniform": self._slowest(load * 0 + load.mean(), nothing)}
@@ -86,21 +83,26 @@ class Layer:
             # UltraEP's plan is charged our kernels' time, which is less than it publishes for its own.
             times.setdefault("UltraEP", self._slowest(load, theirs) + overhead)
         # What the window does not hide is modelled, from the copy's time.
-        times["ours, prefetched"] += prefetch_delay(ahead, load, self.copy_cost) / self.copy_cost * self.copy_time
+        times["ours, prefetched"] += (
+            prefetch_delay(
+                ahead, load, Costs(self.copy_cost, window=WINDOW_SECONDS * 1e6 / self.copy_time * self.copy_cost)
+            )
+            / self.copy_cost
+            * self.copy_time
+        )
         return times
 
     def _slowest(self, load: np.ndarray, planned: Plan, resident: torch.Tensor | None = None) -> float:
-        layout, load = self.layout, load.astype(np.int64)
+        sizes, load = self.sizes, load.astype(np.int64)
         moves, kept = moves_of(planned, resident)
         at_home = load.copy()
         for expert, _, quota in moves:
             at_home[expert] -= quota
-        rows = np.hstack([at_home.reshape(layout.ranks, -1), planned.slot_quota.cpu().numpy()])
+        rows = np.hstack([at_home.reshape(sizes.ranks, -1), planned.slot_quota.cpu().numpy()])
         if self.group:
             own = self._measured_copies(planned, resident) * bool(moves) + self.experts_time(rows[self.group.rank])
             return max(self.group.gather(own))
-        scored = score(load, layout.ranks, layout.slots, moves, kept, copy_cost=1)
-        return max(map(self.experts_time, rows)) + (scored.time - scored.busiest) * self.copy_time
+        return max(map(self.experts_time, rows)) + exposed_rounds(moves, kept, len(load), sizes.ranks) * self.copy_time
 
     def _measured_copies(self, planned: Plan, resident: torch.Tensor | None) -> float:
         assert self.store
@@ -118,8 +120,11 @@ class Layer:
         position = torch.arange(len(own_counts), device=self.device).int()
         ids = position.repeat_interleave(torch.tensor(own_counts, device=self.device))
         ids = ids[torch.randperm(len(ids), device=self.device), None]
-        tally, out = Tally(len(position), 0, self.layout.ranks, len(ids), self.device), torch.empty_like(ids)
-        count, reroute = bind_count(position, tally), bind_reroute(position, tally, planned)
+        tally, out = Tally(len(position), 0, self.sizes.ranks, len(ids), self.device), torch.empty_like(ids)
+        count, reroute = (
+            bind_count(position, tally),
+            bind_reroute(position, tally, planned.slot_expert, planned.slot_quota),
+        )
         no_padding = ids.new_zeros(0, dtype=torch.bool)
 
         def run() -> None:
@@ -134,7 +139,7 @@ class Layer:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=["qwen3-235b", "deepseek-v3"])
+    parser.add_argument("--models", nargs="+", choices=SHAPES, default=["qwen3-235b", "deepseek-v3"])
     parser.add_argument("--ranks", type=int, default=8, help="virtual ranks; under torchrun, the processes")
     parser.add_argument("--tokens", type=int, nargs="+", default=[2**n for n in range(5, 14)], help="for each rank")
     parser.add_argument("--skew", type=float, default=1.5, help="the imbalance before balancing")
@@ -159,7 +164,7 @@ def main() -> None:
     for model in args.models:
         layer = Layer(model, ranks, args.link_speed, device, group)
         for tokens in args.tokens:
-            times = layer.times(*(zipf_loads(ranks, MODELS[model][0], args.skew, seed, tokens) for seed in (0, 1)))
+            times = layer.times(*(zipf_loads(ranks, SHAPES[model].experts, args.skew, seed, tokens) for seed in (0, 1)))
             results.append({"model": model, "tokens": tokens, "microseconds": times})
             gain, share = (times[other] / times["ours, prefetched"] for other in ("none", "uniform"))
             if speaks:

@@ -8,9 +8,10 @@ import numpy as np
 from benchmarks.baselines import ultraep_plan
 from benchmarks.scoring import score
 from benchmarks.timing import print_header, print_row
-from ultraep_vllm.placement.homes import choose_homes, linear_homes
+from ultraep_vllm.placement.homes import choose_homes
 from ultraep_vllm.placement.simulation import Cluster, Simulation
 from ultraep_vllm.replay.policies import Eplb
+from ultraep_vllm.runtime.expert_map import linear_homes
 
 DOMAIN, SLOTS = 8, 2
 

@@ -6,7 +6,7 @@ folder are left out.
 """
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from benchmarks.baselines import Move, ultraep_plan
-from benchmarks.scoring import COPY_COST, Score, moves_of, prefetch_delay, score
+from benchmarks.scoring import COPY_COST, Score, exposed_rounds, moves_of, prefetch_delay, score
 from benchmarks.timing import print_header, print_row
 from benchmarks.workloads import drifting_loads, zipf_loads
 from ultraep_kernels import plan
@@ -68,11 +68,14 @@ def workloads(folder: Path) -> Iterator[Workload]:
 def measure(workload: Workload) -> Row:
     _, ranks, domain, slots, steps = workload
     planner = partial(plan, ranks=ranks, slots=slots, domain_size=domain)
-    judge = partial(score, domain_size=domain)
+
+    def judge(load: np.ndarray, moves: list[Move], kept: Collection[tuple[int, int]] = ()) -> Score:
+        scored = score(load, ranks, slots, moves, kept, domain_size=domain)
+        return replace(scored, time=round(scored.busiest + COPY_COST * exposed_rounds(moves, kept, len(load), ranks)))
 
     def ours(load: np.ndarray, cost: int, resident: torch.Tensor | None = None) -> Score:
         planned = planner(torch.tensor(load).int(), copy_cost=cost, resident=resident)
-        scored = judge(load, ranks, slots, *moves_of(planned, resident))
+        scored = judge(load, *moves_of(planned, resident))
         return scored if resident is None else replace(scored, time=scored.time + round(prefetch_delay(resident, load)))
 
     def theirs(load: np.ndarray) -> list[Move]:
@@ -84,7 +87,7 @@ def measure(workload: Workload) -> Row:
 
     imbalances, efficiencies = [], []
     for earlier, load in steps:
-        baselines = [judge(load, ranks, slots, moves) for moves in ([], theirs(load))]
+        baselines = [judge(load, moves) for moves in ([], theirs(load))]
         prefetched = planner(torch.tensor(earlier).int(), copy_cost=COPY_COST).slot_expert
         imbalances.append([each.imbalance for each in (*baselines, ours(load, 0))])
         timed = (*baselines, ours(load, COPY_COST), ours(load, COPY_COST, prefetched))

@@ -1,4 +1,4 @@
-"""Check a plan and model its time, apart from the planner's own code."""
+"""Check a plan, apart from the planner's own code, and model its time."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -9,19 +9,19 @@ import torch
 
 from benchmarks.baselines import Move
 from ultraep_kernels import Plan
+from ultraep_kernels.planner.search import RELAYED_ROUNDS
+from ultraep_vllm.hardware import GPUS, MODELS
+from ultraep_vllm.runtime.costs import Costs
 
-# One bf16 expert crosses NVLink (370 GB/s) while an H100 (600 TFLOP/s) computes this much load.
-COPY_COST = 1600
-RELAYED_ROUNDS = 3  # UltraEP's timings show a relaying home to take no longer than this many copies
-# A prefetch is hidden behind the layer's dense work: 100 us, and this share of the mean rank's time in its experts.
-WINDOW_COPIES, WINDOW_PER_LOAD = 0.85, 0.8
+COSTS = Costs.modelled(MODELS["qwen3-235b"], GPUS["h100"])  # a copy costs the same in any bf16 model
+COPY_COST = COSTS.copy
 
 
 @dataclass(frozen=True)
 class Score:
     mean: float
     busiest: int
-    time: int  # in the slowest domain: the busiest load, plus the copies in series on the busiest link
+    time: int  # the planner's own objective: in the slowest domain, the busiest load plus its count of rounds
     copies: int
 
     @property
@@ -44,17 +44,17 @@ def moves_of(plan: Plan, resident: torch.Tensor | None = None) -> tuple[list[Mov
     return moves, {move[:2] for move, (rank, slot) in zip(moves, filled, strict=True) if stays[rank, slot]}
 
 
-def prefetch_delay(prefetched: torch.Tensor, load: np.ndarray, copy_cost: float = COPY_COST) -> float:
-    """How long the layer waits for `prefetched` [ranks, slots], in units of load. Every copy counts, used or not."""
-    table = prefetched.cpu().numpy()
-    ranks, sent = len(table), np.zeros(len(table))
-    for expert in np.unique(table[table >= 0]):
-        takers = np.nonzero(table == expert)[0]
-        is_relayed = len(takers) >= 3
-        sent[expert * ranks // len(load)] += 1 if is_relayed else len(takers)
-        sent[takers] += is_relayed * (len(takers) - 1) / len(takers)
-    rounds = max(sent.max(), (table >= 0).sum(1).max())
-    return max((rounds - WINDOW_COPIES) * copy_cost - WINDOW_PER_LOAD * load.sum() / ranks, 0)
+def prefetch_delay(prefetched: torch.Tensor, load: np.ndarray, costs: Costs = COSTS) -> float:
+    """How long the layer waits for `prefetched` [ranks, slots]. Every copy counts, used or not."""
+    ranks = len(prefetched)
+    return float(costs.delay(costs.rounds(prefetched.cpu().numpy(), len(load) // ranks), load.sum() / ranks))
+
+
+def exposed_rounds(moves: Sequence[Move], kept: Collection[tuple[int, int]], experts: int, ranks: int) -> float:
+    source = np.full((ranks, max(len(moves), 1)), -1, np.int32)
+    for column, (expert, rank, _) in enumerate(moves):
+        source[rank, column] = -1 if (expert, rank) in kept else expert
+    return float(COSTS.rounds(source, experts // ranks))
 
 
 def score(

@@ -1,7 +1,6 @@
 """`ultraep doctor`: what the balancer would find on this machine, without loading a model."""
 
 import argparse
-import math
 import os
 import tempfile
 from collections.abc import Iterator
@@ -15,13 +14,13 @@ import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessException, spawn
 
 from ultraep_kernels.stream import REPAIR_PROGRAMS, Bank, bind_stream
-from ultraep_vllm.replay.hardware import MODELS, Model
-from ultraep_vllm.runtime.balancer import Balancer
+from ultraep_vllm.hardware import MODELS, Model
+from ultraep_vllm.runtime.balancer import Observer
 from ultraep_vllm.runtime.config import BalancerConfig
 from ultraep_vllm.runtime.domains import peer_access
 from ultraep_vllm.runtime.errors import BalancerError
+from ultraep_vllm.runtime.expert_map import ExpertMap, Rows
 from ultraep_vllm.runtime.group import Group
-from ultraep_vllm.runtime.layout import Layout
 from ultraep_vllm.runtime.start import find_domain_size, start_balancers
 from ultraep_vllm.runtime.store import ExpertStore
 from ultraep_vllm.runtime.tuning import ExpertShape, product_seconds, seconds
@@ -29,7 +28,7 @@ from ultraep_vllm.supported import SUPPORTED_VLLM
 
 _PACKAGES = ("ultraep-vllm", "vllm", "torch", "triton", "numba")
 _TIMEOUT = timedelta(seconds=300)
-_HOMES, _TOKENS, _MOST_LOCAL_RANKS = 2, 8192, 64
+_EXPERTS_A_RANK, _TOKENS, _MOST_LOCAL_RANKS = 2, 8192, 64
 _IMBALANCES = (1.1, 1.5, 2)
 
 
@@ -100,11 +99,10 @@ def _findings(group: Group, name: str) -> Iterator[str]:
     size = find_domain_size(group, config, moves=True)
     yield f"Domains: {group.size // size} of {size} ranks"
 
-    store = ExpertStore(Layout.linear(_HOMES * group.size, group.size), group, size)
+    rows = Rows(group.size, _EXPERTS_A_RANK, _EXPERTS_A_RANK)
+    store = ExpertStore(ExpertMap.linear(rows, 1, rows.positions, group.device), group, size)
     torch.manual_seed(group.rank)
-    store.add_layer(
-        [torch.randint(256, (store.layout.rows, model.expert_bytes), dtype=torch.uint8, device=group.device)]
-    )
+    store.add_layer([torch.randint(256, (rows.per_rank, model.expert_bytes), dtype=torch.uint8, device=group.device)])
     shape = ExpertShape(
         model.hidden, model.expert_weights, model.expert_bytes, torch.bfloat16, model.top_k, model.experts
     )
@@ -114,36 +112,37 @@ def _findings(group: Group, name: str) -> Iterator[str]:
     speeds = _link_speeds(store, model)
     (slowest, reader, owner), fastest = min(speeds), max(speeds)[0]
     yield f"Links, measured all at once: {slowest:,.1f} GB/s (rank {reader} from {owner}) to {fastest:,.1f} GB/s"
-    yield from _break_even(balancer, name)
+    yield from _break_even(balancer, group, name)
 
 
 def _link_speeds(store: ExpertStore, model: Model) -> list[tuple[float, int, int]]:
     group, speeds = store.group, []
-    fill = bind_stream(store.addresses[0][0], Bank(group.size, _HOMES, group.device), rank=group.rank)
+    fill = bind_stream(store.addresses[0][0], Bank(group.size, _EXPERTS_A_RANK, group.device), rank=group.rank)
     for distance in range(1, store.domain_size):
         owners = store.neighbours(distance)
-        wanted = (owners[:, None] * _HOMES + torch.arange(_HOMES)).to(group.device, torch.int32)
+        wanted = (owners[:, None] * _EXPERTS_A_RANK + torch.arange(_EXPERTS_A_RANK)).to(group.device, torch.int32)
         group.barrier()
         time = seconds(group, partial(fill, wanted, REPAIR_PROGRAMS, None))
-        speeds += group.gather((_HOMES * model.expert_bytes / time / 1e9, group.rank, int(owners[group.rank])))
+        speeds += group.gather((_EXPERTS_A_RANK * model.expert_bytes / time / 1e9, group.rank, int(owners[group.rank])))
     return speeds
 
 
-def _break_even(balancer: Balancer, name: str) -> Iterator[str]:
-    group, tuning, model = balancer.group, balancer.tuning, MODELS[name]
-    ids = (torch.arange(_TOKENS * model.top_k, device=group.device) % balancer.layout.experts).view(_TOKENS, -1)
+def _break_even(balancer: Observer, group: Group, name: str) -> Iterator[str]:
+    recorder, model = balancer.router.recorder, MODELS[name]
+    ids = (torch.arange(_TOKENS * model.top_k, device=group.device) % recorder.map.experts).view(_TOKENS, -1)
 
     def layer() -> None:
         balancer.route_by_plan(0, ids)
         balancer.release(0)
 
-    kernel_seconds, load_seconds = max(group.gather(seconds(group, layer))), tuning.load_seconds
+    pair = recorder.tuning.costs.pair_seconds
+    costs = replace(recorder.tuning.costs, plan=max(group.gather(seconds(group, layer))) / pair)
     yield (
-        f"For {name}, measured: {tuning.copy_seconds * 1e6:,.0f} us a copy, {load_seconds * 1e6:,.3f} us a pair, "
-        f"{kernel_seconds * 1e6:,.0f} us of kernels a layer"
+        f"For {name}, measured: {costs.copy * pair * 1e6:,.0f} us a copy, {pair * 1e6:,.3f} us a pair, "
+        f"{costs.plan * pair * 1e6:,.0f} us of kernels a layer"
     )
-    pairs = (kernel_seconds + tuning.copy_seconds) / load_seconds * group.size
-    sizes = (max(math.ceil(pairs / (imbalance - 1) / model.top_k), tuning.min_tokens) for imbalance in _IMBALANCES)
+    breaks_even = (costs.break_even(each - 1, group.size, model.experts, model.top_k) for each in _IMBALANCES)
+    sizes = (max(size, balancer.min_tokens) for size in breaks_even)
     listed = ", ".join(f"{size:,} at imbalance {imbalance}" for size, imbalance in zip(sizes, _IMBALANCES, strict=True))
     yield f"Break-even batch in tokens over all ranks, modelled: {listed}"
 

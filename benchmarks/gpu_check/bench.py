@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.timing import microseconds
 from tests.support import gpu
-from ultraep_vllm.replay.hardware import MODELS, Model
+from ultraep_vllm.hardware import MODELS, Model
 
 Figures = dict[str, Any]  # a part's result, as JSON. An entry with a "target" also says whether it is "met".
 

@@ -8,7 +8,7 @@ import torch
 from benchmarks.gpu_check.bench import Bench, Figures, at_least
 from ultraep_kernels.reduce import reduce
 from ultraep_kernels.stream import REPAIR_PROGRAMS, Addresses, Bank, bind_stream
-from ultraep_vllm.replay.hardware import Model
+from ultraep_vllm.hardware import Model
 from ultraep_vllm.runtime.side_stream import StreamLane
 
 SLOTS = 2

@@ -21,8 +21,8 @@ from benchmarks.gpu_check.bench import Bench, Figures
 from benchmarks.gpu_check.copies import attention_of
 from ultraep_vllm.runtime.balancer import Spread
 from ultraep_vllm.runtime.config import BalancerConfig
+from ultraep_vllm.runtime.expert_map import ExpertMap, Rows
 from ultraep_vllm.runtime.group import Group
-from ultraep_vllm.runtime.layout import Layout
 from ultraep_vllm.runtime.start import find_domain_size, start_balancers
 from ultraep_vllm.runtime.store import ExpertStore
 from ultraep_vllm.runtime.tuning import ExpertShape
@@ -39,13 +39,17 @@ class Prefill:
         # A rehearsal's measured costs would be those of a CPU's smallest operators.
         costs = {"copy_cost": 1} if bench.is_rehearsal else {}
         config = BalancerConfig(kernels="triton", relay=True, min_tokens=1, **costs)
-        self.layout = layout = Layout.linear(model.experts, RANKS)
-        store = ExpertStore(layout, group, find_domain_size(group, config, moves=True))
+        self.rows = rows = Rows.for_experts(model.experts, RANKS)
+        store = ExpertStore(
+            ExpertMap.linear(rows, layers, model.experts, bench.device),
+            group,
+            find_domain_size(group, config, moves=True),
+        )
         torch.manual_seed(1 + group.rank)
         self._weights = []
         for _ in range(layers):
             shapes = (2 * model.inner, model.hidden), (model.hidden, model.inner)
-            self._weights.append([bench.random(layout.rows, *shape) for shape in shapes])
+            self._weights.append([bench.random(rows.per_rank, *shape) for shape in shapes])
             store.add_layer(self._weights[-1])
         shape = ExpertShape(
             model.hidden, model.expert_weights, 2 * model.expert_weights, torch.bfloat16, model.top_k, model.experts
@@ -61,7 +65,7 @@ class Prefill:
         layers, tokens, top_k = self._ids.shape
         usual, now = (torch.Generator().manual_seed(each) for each in (0, 1 + seed))
         logits = torch.randn(layers, self._model.experts, generator=usual)
-        logits[:, : self.layout.homes] += 0.7
+        logits[:, : self.rows.standing] += 0.7
         logits += 0.5 * torch.randn(logits.shape, generator=now)
         for ids, popularity in zip(self._ids, logits.exp(), strict=True):
             ids.copy_(popularity.expand(tokens, -1).multinomial(top_k, generator=now))
@@ -71,7 +75,7 @@ class Prefill:
         return torch.stack([self._layer(layer, spread) for layer in range(len(self._ids))])
 
     def _layer(self, layer: int, spread: Spread | None) -> torch.Tensor:
-        (up, down), count = self._weights[layer], self.layout.rows
+        (up, down), count = self._weights[layer], self.rows.per_rank
         self._attention()
         row = self.balancer.route(layer, self._ids[layer], None, spread).flatten() - self._group.rank * count
         row, order = row.where((row >= 0) & (row < count), count).sort(stable=True)
@@ -126,7 +130,8 @@ def _compare(bench: Bench, group: Group) -> Figures:
             times[f"balanced, {how}"].append(balanced)
             error = (output - expected).norm(dim=2).max() / expected.norm(dim=2).mean()
             errors[f"balanced, {how}"] = max(errors[f"balanced, {how}"], float(error.nan_to_num(torch.inf)))
-    reading, tuning = prefill.balancer.recorder.read(0, wait=True), prefill.balancer.tuning
+    recorder = prefill.balancer.router.recorder
+    reading = vars(recorder.report(None).totals)
     if max(errors.values()) > TOLERANCE or not reading["borrowed"].any():
         raise RuntimeError(f"the outputs differ by {errors}, and replicas took {reading['borrowed'].sum()} pairs")
     return {
@@ -136,7 +141,7 @@ def _compare(bench: Bench, group: Group) -> Figures:
             when: float(reading[f"imbalance_{when}"].sum() / reading["batches"].sum()) for when in ("before", "planned")
         },
         "copies": {"ahead": int(reading["prefetches"].sum()), "exposed": int(reading["copies"].sum())},
-        "copy cost, in pairs": tuning.copy_cost,
+        "copy cost, in pairs": recorder.tuning.costs.copy,
     }
 
 

@@ -2,8 +2,6 @@
 
 import torch
 
-from ultraep_kernels.tables import Plan
-
 
 def check_table(
     name: str, table: torch.Tensor, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype = torch.int32
@@ -11,14 +9,6 @@ def check_table(
     if table.dtype != dtype or table.shape != shape or table.device != device or not table.is_contiguous():
         kind = str(dtype).removeprefix("torch.")
         raise ValueError(f"{name} must be a contiguous {kind} {list(shape)} on {device}, got {describe(table)}")
-
-
-def check_plan(name: str, plan: Plan, ranks: int, positions: int, device: torch.device) -> None:
-    slots = plan.slot_expert.shape[-1]
-    check_table(f"{name}.slot_expert", plan.slot_expert, (ranks, slots), device)
-    check_table(f"{name}.slot_quota", plan.slot_quota, (ranks, slots), device)
-    if positions % ranks:
-        raise ValueError(f"{positions} positions do not divide among the plan's {ranks} ranks: pad the homes")
 
 
 def check_rank(rank: int, ranks: int) -> None:

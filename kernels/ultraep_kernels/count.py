@@ -15,7 +15,7 @@ from ultraep_kernels.checks import check_rank, check_table
 from ultraep_kernels.launch import Grid, Launch
 from ultraep_kernels.pairs import is_unpadded, read_positions
 
-MAX_POSITIONS = 2048
+MAX_POSITIONS = 2048  # the most that the kernels are tested with
 TILE = 128  # pairs that a program takes at a time, one for each thread
 MAX_SPANS = 256
 WARPS = 4
@@ -30,8 +30,8 @@ class Tally:
     """
 
     def __init__(self, positions: int, rank: int, ranks: int, max_pairs: int, device: torch.device | str) -> None:
-        if not 1 <= positions <= MAX_POSITIONS:
-            raise ValueError(f"a layer may have 1 to {MAX_POSITIONS} home experts over all ranks, got {positions}")
+        if positions % ranks:
+            raise ValueError(f"{positions} positions do not divide among {ranks} ranks: give each the same rows")
         check_rank(rank, ranks)
         self.positions, self.rank, self.ranks = positions, rank, ranks
         self.bins = max(64, triton.next_power_of_2(positions))  # a histogram has at least a bin for each lane
@@ -57,7 +57,7 @@ def bind_count(
 ) -> Callable[[torch.Tensor, torch.Tensor], None]:
     """Returns `count(ids, is_padding)`, which fills `tally.counts` and checks nothing.
 
-    position: int32 [experts], each expert's distinct index in the rank-major table of homes.
+    position: int32 [experts], that of each expert's home row.
     ids: contiguous int32 or int64 [tokens, top_k]. An id that is negative or past the last expert is not load.
     is_padding: bool, of any length. A marked token is not load.
     """

@@ -1,4 +1,4 @@
-"""Turn the router's expert ids into physical ones: rank * (homes + slots) + row, homes first.
+"""Turn the router's expert ids into physical ones: rank * rows + row, with a rank's standing rows first.
 
 An expert's pairs are numbered in the order of `ids`. Its replicas take the lowest numbers, each its quota, in the order
 of the plan's table, and its home takes the rest.
@@ -18,35 +18,41 @@ from numba import njit
 from numpy.typing import NDArray
 
 from ultraep_kernels.backend import Backend, uses_triton
-from ultraep_kernels.checks import check_plan
+from ultraep_kernels.checks import check_table
 from ultraep_kernels.count import TILE, Tally
 from ultraep_kernels.launch import Launch
 from ultraep_kernels.pairs import is_unpadded, read_positions
-from ultraep_kernels.tables import Plan
 
 WARPS = 4
 LOADS_AT_ONCE = 4096  # counts that a program holds in registers while it adds up rows of them
 
 
 def bind_reroute(
-    position: torch.Tensor, tally: Tally, plan: Plan, *, bank: tuple[int, int] = (0, 1), backend: Backend | None = None
+    position: torch.Tensor,
+    tally: Tally,
+    slot_source: torch.Tensor,
+    slot_quota: torch.Tensor,
+    bank: tuple[int, int] = (0, 1),
+    backend: Backend | None = None,
 ) -> Callable[[torch.Tensor, torch.Tensor, torch.Tensor, bool], None]:
     """Returns `reroute(ids, is_padding, out, is_spread)`, which gives every replica exactly its quota.
 
     ids, is_padding, position: as given to `count`, which filled `tally`.
-    plan: for these ids; or, for a spread batch, for the load in `tally.summed`.
+    slot_source, slot_quota: int32 [ranks, slots]: the position that each slot copies, and the load that it takes.
+        They are the plan for these ids; or, for a spread batch, for the load in `tally.summed`.
     out: the shape and dtype of `ids`, and may be `ids`. An invalid id gives -1; a padded token goes to the homes.
-    bank: if a rank has several banks of slots after its homes, the one that the plan is for, and how many there are.
+    bank: which of a rank's banks of slots the plan is for, and how many it has.
     """
     tally.check(position)
-    check_plan("plan", plan, tally.ranks, tally.positions, position.device)
+    ranks, slots = tally.ranks, slot_source.shape[-1]
+    check_table("slot_source", slot_source, (ranks, slots), position.device)
+    check_table("slot_quota", slot_quota, (ranks, slots), position.device)
     if not 0 <= bank[0] < bank[1]:
         raise ValueError(f"bank must be an index and a count above it, got {bank}")
-    ranks, slots = plan.slot_expert.shape
-    homes = tally.positions // ranks
-    first_slot, rows = homes + bank[0] * slots, homes + bank[1] * slots
+    standing = tally.positions // ranks
+    first_slot, rows = standing + bank[0] * slots, standing + bank[1] * slots
     if not uses_triton(position.device, backend):
-        tables = [table.numpy() for table in (position, tally.summed, plan.slot_expert, plan.slot_quota)]
+        tables = [table.numpy() for table in (position, tally.summed, slot_source, slot_quota)]
         return lambda ids, is_padding, out, is_spread: reroute_twin(
             ids.numpy(), is_padding.numpy(), out.numpy(), is_spread, *tables, tally.rank, first_slot, rows
         )
@@ -56,13 +62,13 @@ def bind_reroute(
         position=position,
         span_load=tally.span_load,
         summed=tally.summed,
-        slot_expert=plan.slot_expert,
-        slot_quota=plan.slot_quota,
+        slot_source=slot_source,
+        slot_quota=slot_quota,
         experts=len(position),
         rank=tally.rank,
         first_slot=first_slot,
         RANKS=ranks,
-        HOMES=homes,
+        STANDING=standing,
         SLOTS=slots,
         ROWS=rows,
         BINS=tally.bins,
@@ -86,23 +92,23 @@ def reroute_twin(
     is_spread: bool,
     position: NDArray[np.int32],
     summed: NDArray[np.int32],
-    slot_expert: NDArray[np.int32],
+    slot_source: NDArray[np.int32],
     slot_quota: NDArray[np.int32],
     rank: int,
     first_slot: int,
     rows: int,
 ) -> None:
-    ranks, slots = slot_expert.shape
-    positions, homes = summed.shape[1], summed.shape[1] // ranks
+    ranks, slots = slot_source.shape
+    positions, standing = summed.shape[1], summed.shape[1] // ranks
     counts = summed * is_spread  # with no counts, no rank keeps a pair
-    home_id = np.arange(positions) // homes * rows + np.arange(positions) % homes
+    home_id = np.arange(positions) // standing * rows + np.arange(positions) % standing
     # For each position: the pairs that stay here, their physical id, and the pairs that earlier ranks have left over.
     staying, own_id, earlier = np.zeros(positions, np.int64), home_id.copy(), counts[1 : 1 + rank].sum(0)
     # Each position's replicas form a list, in the order of the table. `room` is what each has left over.
     first, following, room = np.full(positions, -1), np.full(ranks * slots, -1), np.zeros(ranks * slots, np.int64)
     for entry in range(ranks * slots - 1, -1, -1):
         holder, slot = divmod(entry, slots)
-        at, quota = slot_expert[holder, slot], slot_quota[holder, slot]
+        at, quota = slot_source[holder, slot], slot_quota[holder, slot]
         if at >= 0:
             kept = min(counts[1 + holder, at], quota)
             first[at], following[entry], room[entry] = entry, first[at], quota - kept
@@ -111,9 +117,9 @@ def reroute_twin(
             if holder == rank:
                 staying[at], own_id[at] = kept, rank * rows + first_slot + slot
     for at in range(positions):
-        kept = min(counts[1 + at // homes, at], counts[0, at])
-        earlier[at] -= kept * (at // homes < rank)
-        staying[at] += kept * (at // homes == rank)
+        kept = min(counts[1 + at // standing, at], counts[0, at])
+        earlier[at] -= kept * (at // standing < rank)
+        staying[at] += kept * (at // standing == rank)
 
     for (token, choice), expert in np.ndenumerate(ids):
         if not 0 <= expert < len(position):
@@ -138,7 +144,7 @@ def reroute_twin(
 @triton.jit(
     do_not_specialize=[
         *("ids", "is_padding", "out", "marks", "pairs", "top_k", "span", "is_spread"),
-        *("position", "summed", "slot_expert", "slot_quota", "experts", "rank", "first_slot"),
+        *("position", "summed", "slot_source", "slot_quota", "experts", "rank", "first_slot"),
     ]
 )
 def reroute_kernel(
@@ -153,20 +159,20 @@ def reroute_kernel(
     position: tl.tensor,
     span_load: tl.tensor,
     summed: tl.tensor,
-    slot_expert: tl.tensor,
+    slot_source: tl.tensor,
     slot_quota: tl.tensor,
     experts: tl.tensor,
     rank: tl.tensor,
     first_slot: tl.tensor,
     RANKS: tl.constexpr,
-    HOMES: tl.constexpr,
+    STANDING: tl.constexpr,
     SLOTS: tl.constexpr,
     ROWS: tl.constexpr,
     BINS: tl.constexpr,
     ROWS_AT_ONCE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    POSITIONS: tl.constexpr = RANKS * HOMES
+    POSITIONS: tl.constexpr = RANKS * STANDING
     program, lane, by_rank = tl.program_id(0), tl.arange(0, TILE), summed + POSITIONS
     seen = sum_rows(span_load, program, BINS, BINS, ROWS_AT_ONCE)
     on_earlier_ranks = sum_rows(by_rank, rank * is_spread, POSITIONS, BINS, ROWS_AT_ONCE)
@@ -174,7 +180,7 @@ def reroute_kernel(
     for start in range(program * span, (program + 1) * span, TILE):
         at = read_positions(ids, position, start + lane, pairs, experts)
         is_load = (at >= 0) & is_unpadded(is_padding, marks, (start + lane) // top_k)
-        physical = tl.where(at >= 0, at // HOMES * ROWS + at % HOMES, -1)
+        physical = tl.where(at >= 0, at // STANDING * ROWS + at % STANDING, -1)
         key, at = tl.where(is_load, at, -2), tl.maximum(at, 0)  # -2 matches no slot, not even an empty one
         same_before = (key[:, None] == key[None, :]) & (lane[:, None] < lane[None, :])
         number = tl.gather(seen, at, 0) + tl.sum(same_before.to(tl.int32), 0)
@@ -185,27 +191,27 @@ def reroute_kernel(
             home_quota, earlier = tl.load(summed + at), tl.gather(on_earlier_ranks, at, 0)
             staying, own_entry = tl.zeros_like(at), taker
             for entry in tl.range(RANKS * SLOTS, loop_unroll_factor=4):
-                holder, matches = entry // SLOTS, key == tl.load(slot_expert + entry)
+                holder, matches = entry // SLOTS, key == tl.load(slot_source + entry)
                 quota = tl.where(matches, tl.load(slot_quota + entry), 0)
                 kept = tl.minimum(tl.load(by_rank + holder * POSITIONS + at, mask=matches, other=0), quota)
                 home_quota -= quota
                 earlier -= tl.where(holder < rank, kept, 0)
                 staying += tl.where(holder == rank, kept, 0)
                 own_entry = tl.where(matches & (holder == rank), entry, own_entry)
-            kept = tl.minimum(tl.load(by_rank + at // HOMES * POSITIONS + at), home_quota)
-            earlier -= tl.where(at // HOMES < rank, kept, 0)
-            staying += tl.where(at // HOMES == rank, kept, 0)
+            kept = tl.minimum(tl.load(by_rank + at // STANDING * POSITIONS + at), home_quota)
+            earlier -= tl.where(at // STANDING < rank, kept, 0)
+            staying += tl.where(at // STANDING == rank, kept, 0)
             taker = tl.where(number < staying, own_entry, taker)
             number = tl.where(number < staying, -1, number - staying + earlier)
 
             for entry in tl.range(RANKS * SLOTS, loop_unroll_factor=4):
-                matches = (key == tl.load(slot_expert + entry)) & (number >= 0)
+                matches = (key == tl.load(slot_source + entry)) & (number >= 0)
                 held = tl.load(by_rank + entry // SLOTS * POSITIONS + at, mask=matches, other=0)
                 number -= tl.where(matches, tl.maximum(tl.load(slot_quota + entry) - held, 0), 0)
                 taker = tl.where(matches & (number < 0), entry, taker)
         else:
             for entry in tl.range(RANKS * SLOTS, loop_unroll_factor=16):
-                matches = (key == tl.load(slot_expert + entry)) & (number >= 0)
+                matches = (key == tl.load(slot_source + entry)) & (number >= 0)
                 number -= tl.where(matches, tl.load(slot_quota + entry), 0)
                 taker = tl.where(matches & (number < 0), entry, taker)
         physical = tl.where(taker >= 0, taker // SLOTS * ROWS + first_slot + taker % SLOTS, physical)

@@ -14,12 +14,8 @@ class Plan:
     slot_quota: torch.Tensor  # int32 [ranks, slots]
 
     @classmethod
-    def empty(cls, ranks: int, slots: int, device: torch.device | str = "cpu", *layers: int) -> Self:
-        """With `layers`, one plan for each along a new first axis."""
+    def empty(cls, ranks: int, slots: int, device: torch.device | str = "cpu") -> Self:
         return cls(
-            torch.full((*layers, ranks, slots), -1, dtype=torch.int32, device=device),
-            torch.zeros((*layers, ranks, slots), dtype=torch.int32, device=device),
+            torch.full((ranks, slots), -1, dtype=torch.int32, device=device),
+            torch.zeros((ranks, slots), dtype=torch.int32, device=device),
         )
-
-    def of_layer(self, layer: int) -> Self:
-        return type(self)(self.slot_expert[layer], self.slot_quota[layer])

@@ -1,4 +1,4 @@
-"""Routes, metrics and the dashboard. Reads snapshots; needs neither torch nor vLLM.
+"""Routes, metrics and the dashboard. Reads the workers' reports; needs neither torch nor vLLM.
 
 monitor = Monitor(fetch)
 attach(app, monitor, advise)

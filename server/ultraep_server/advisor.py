@@ -2,16 +2,18 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ultraep_server.record import Record
 from ultraep_server.schemas import PlacementAdvice
-from ultraep_server.snapshot import Advise, Batches, Setup
+from ultraep_vllm.report import Batches, Counts, Report
+
+# Takes recent loads, `[batches, layers, experts]`. Runs in a thread, and raises `ValueError` if it has no advice.
+Advise = Callable[[Counts, Report], PlacementAdvice]
 
 MIN_BATCHES = 8
-WORTH_A_RESTART = 0.02  # the share of the busiest rank's load that new homes must remove
 REST_FACTOR = 200  # an answer is reused for this many times as long as it took
 MAX_REST_SECONDS = 120.0
 
@@ -28,18 +30,12 @@ class Advisor:
         is_due = record.revision != self._revision and time.monotonic() >= self._rest_until
         if self._answer is None or (is_due and self._answer.done()):
             self._revision = record.revision
-            work = asyncio.to_thread(self._compute, record.setup, list(record.recent.batches))
+            work = asyncio.to_thread(self._compute, record.report, list(record.recent.batches))
             self._answer = asyncio.create_task(work)
         return await asyncio.shield(self._answer)
 
-    def _compute(self, setup: Setup, batches: Sequence[Batches]) -> PlacementAdvice:
+    def _compute(self, report: Report, batches: Sequence[Batches]) -> PlacementAdvice:
         started = time.thread_time()
-        advice = self._advise(np.concatenate([batch.load for batch in batches]), setup)
+        advice = self._advise(np.concatenate([batch.load(report.setup.experts) for batch in batches]), report)
         self._rest_until = time.monotonic() + min(REST_FACTOR * (time.thread_time() - started), MAX_REST_SECONDS)
-        return PlacementAdvice(
-            batches=len(batches),
-            modelled_imbalance_present=advice.imbalance_present,
-            modelled_imbalance_proposed=advice.imbalance_proposed,
-            pays=advice.imbalance_proposed <= advice.imbalance_present * (1 - WORTH_A_RESTART),
-            placement=advice.placement,
-        )
+        return advice

@@ -1,20 +1,18 @@
 """From sums to the figures that people read."""
 
 from ultraep_server.schemas import Figures
-from ultraep_server.snapshot import Setup
-from ultraep_server.totals import Sums
+from ultraep_vllm.report import Setup, Totals
 
 
-def figures(setup: Setup, totals: Sums, layers: slice = slice(None)) -> Figures:
-    """The figures of the layers at the given positions, taken together."""
+def figures(setup: Setup, totals: Totals, layers: slice = slice(None)) -> Figures:
+    """The figures of the layers in a slice of `setup.layers`, taken together."""
     plans = max(int(totals.batches[layers].sum()), 1)
     before = max(1.0, float(totals.imbalance_before[layers].sum()) / plans)
     planned = max(1.0, float(totals.imbalance_planned[layers].sum()) / plans)
-    read = max(int(totals.batches_read[layers].sum()), 1)
-    between = min(planned, max(1.0, float(totals.imbalance_between[layers].sum()) / read))
+    between = min(planned, max(1.0, float(totals.imbalance_between[layers].sum()) / plans))
     exposed, prefetched = int(totals.copies[layers].sum()), int(totals.prefetches[layers].sum())
     busiest_before = int(totals.busiest_before[layers].sum())
-    planned_time = int(totals.busiest_planned[layers].sum()) + setup.copy_cost * int(totals.copy_rounds[layers].sum())
+    planned_time = int(totals.busiest_planned[layers].sum()) + setup.copy_cost * float(totals.rounds[layers].sum())
     saved_seconds = (busiest_before - planned_time) * setup.load_seconds
     applied = setup.mode == "ultraep"
     return Figures(
@@ -40,12 +38,12 @@ def figures(setup: Setup, totals: Sums, layers: slice = slice(None)) -> Figures:
     )
 
 
-def log_line(setup: Setup, totals: Sums) -> str | None:
+def log_line(setup: Setup, totals: Totals, skipped_small: int) -> str | None:
     """One line about `totals`, or None if they are empty."""
     seen = figures(setup, totals)
-    skipped = f"{totals.skipped_small} batches under {setup.min_tokens} tokens skipped"
+    skipped = f"{skipped_small} batches under {setup.min_tokens} tokens skipped"
     if not seen.batches:
-        return f"UltraEP: no prefill batches, {skipped}" if totals.skipped_small else None
+        return f"UltraEP: no prefill batches, {skipped}" if skipped_small else None
     share = seen.modelled_planned_saved_seconds / (seen.modelled_expert_seconds or 1.0)
     if setup.mode == "ultraep":
         effect = (

@@ -1,13 +1,10 @@
 """Prometheus metrics. Plain counters and gauges, because multiprocess mode drops custom collectors."""
 
-import operator
-
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge
 
 from ultraep_server.figures import figures
 from ultraep_server.record import Record
-from ultraep_server.snapshot import Setup
-from ultraep_server.totals import Sums, combine, no_sums, rank_loads
+from ultraep_vllm.report import Report, Setup, Totals
 
 PREFIX = "vllm:ultraep_"
 SETTINGS = ("mode", "device", "ranks", "domains", "slots", "copy_cost", "min_tokens", "prefetch")
@@ -45,24 +42,24 @@ class Metrics:
         self._seconds = counter(
             "modelled_expert_seconds", "Modelled time of the busiest rank, exposed copies included.", "stage"
         )
-        self._counted: Sums | None = None
+        self._counted: Report | None = None
 
     def update(self, record: Record) -> None:
-        setup, totals = record.setup, record.sums
+        setup, now = record.setup, record.report
         self._answered.labels(setup.model).set_to_current_time()
-        counted, self._counted = self._counted, totals
+        counted, self._counted = self._counted, now
         if counted is None:
             self._config.labels(setup.model, *(getattr(setup, name) for name in SETTINGS)).set(1)
         if not setup.layers:
             return
-        is_first, counted = counted is None, counted or no_sums(setup)
-        self._skipped.labels(setup.model, "small").inc(totals.skipped_small - counted.skipped_small)
+        is_first, counted = counted is None, counted or record.start
+        self._skipped.labels(setup.model, "small").inc(now.skipped_small - counted.skipped_small)
         # The first call makes every series, at 0 on an idle server, so that `rate` sees the first batches.
-        if is_first or (totals.batches != counted.batches).any():
-            self._batches.labels(setup.model).inc(int(totals.batches.max() - counted.batches.max()))
-            self._count(setup, combine(operator.sub, totals, counted))
+        if is_first or (now.totals.batches != counted.totals.batches).any():
+            self._batches.labels(setup.model).inc(int(now.totals.batches.max() - counted.totals.batches.max()))
+            self._count(setup, now.totals - counted.totals)
 
-    def _count(self, setup: Setup, new: Sums) -> None:
+    def _count(self, setup: Setup, new: Totals) -> None:
         model, seen = setup.model, figures(setup, new)
         self._left_alone.labels(model).inc(seen.left_alone)
         self._copies.labels(model, "prefetched").inc(seen.prefetched_copies)
@@ -72,9 +69,8 @@ class Metrics:
         for layer, plans in zip(setup.layers, new.batches.tolist(), strict=True):
             self._plans.labels(model, layer).inc(plans)
 
-        loads_before, loads_planned = rank_loads(setup, new)
-        before = (new.imbalance_before, loads_before, 0.0)
-        planned = (new.imbalance_planned, loads_planned, seen.modelled_planned_saved_seconds)
+        before = (new.imbalance_before, new.rank_before, 0.0)
+        planned = (new.imbalance_planned, new.rank_planned, seen.modelled_planned_saved_seconds)
         stages = {"before": before, "after": planned if setup.mode == "ultraep" else before, "planned": planned}
         for stage, (imbalances, loads, saved_seconds) in stages.items():
             self._seconds.labels(model, stage).inc(seen.modelled_expert_seconds - saved_seconds)

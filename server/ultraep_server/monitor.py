@@ -1,18 +1,20 @@
-"""Reads snapshots from the engine: one at a time, at a bounded rate, however many clients ask."""
+"""Reads reports from the engine: one at a time, at a bounded rate, however many clients ask."""
 
 import asyncio
 import contextlib
 import logging
 import math
-import operator
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from ultraep_server.figures import log_line
 from ultraep_server.record import Record
 from ultraep_server.schemas import Status
-from ultraep_server.snapshot import Fetch, Snapshot
-from ultraep_server.totals import Sums, combine, no_sums
+from ultraep_vllm.report import Report
+
+# Takes the number of the first batch that the caller lacks. The engine answers between two steps, so a call can
+# last as long as a step, and it raises when the engine is dead.
+Fetch = Callable[[int], Awaitable[Report]]
 
 POLL_SECONDS = 1.0
 MIN_GAP_SECONDS = 0.1
@@ -34,10 +36,10 @@ class Monitor:
         self._finished_at = -math.inf
         self._answered_at: float | None = None
         self._error: str | None = None
-        self._logged: Sums | None = None
+        self._logged: Report | None = None
 
     def subscribe(self, callback: Callable[[Record], None]) -> None:
-        """Calls `callback` after every snapshot, on the event loop: `monitor.subscribe(Metrics().update)`."""
+        """Calls `callback` after every report, on the event loop: `monitor.subscribe(Metrics().update)`."""
         self._subscribers.append(callback)
 
     async def run(self) -> None:
@@ -55,7 +57,7 @@ class Monitor:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(REFRESH_WAIT_SECONDS):
                 await asyncio.wait([self._next_fetch()])
-                # A busy GPU answers with the counters that it began to copy when it was last asked.
+                # A busy GPU may not have handed over its latest batch yet.
                 if self.record and self.record.setup.device != "cpu":
                     await asyncio.wait([self._next_fetch()])
 
@@ -67,9 +69,9 @@ class Monitor:
         """One line for the log about what happened since the last call, or None if nothing did."""
         if self.record is None:
             return None
-        setup, sums = self.record.setup, self.record.sums
-        logged, self._logged = self._logged or no_sums(setup), sums
-        return log_line(setup, combine(operator.sub, sums, logged))
+        logged, now = self._logged or self.record.start, self.record.report
+        self._logged = now
+        return log_line(now.setup, now.totals - logged.totals, now.skipped_small - logged.skipped_small)
 
     def _next_fetch(self) -> asyncio.Task[None]:
         """A fetch that has not started yet. Callers share it."""
@@ -95,9 +97,9 @@ class Monitor:
                 self._error = None
             self._finished_at = time.monotonic()
 
-    def _take(self, snapshot: Snapshot) -> None:
-        self.record = self.record or Record(snapshot.setup)
-        self.record.update(snapshot)
+    def _take(self, report: Report) -> None:
+        self.record = self.record or Record(report)
+        self.record.update(report)
         self._answered_at = time.monotonic()
         for callback in self._subscribers:
             callback(self.record)

@@ -6,13 +6,12 @@ from typing import Any
 from fastapi import APIRouter, FastAPI, HTTPException, Response
 
 from ultraep_server import views
-from ultraep_server.advisor import MIN_BATCHES, Advisor
+from ultraep_server.advisor import MIN_BATCHES, Advise, Advisor
 from ultraep_server.feed import Feed
 from ultraep_server.monitor import Monitor
 from ultraep_server.page import page_router
 from ultraep_server.record import Record
 from ultraep_server.schemas import History, LayerLoads, PlacementAdvice, Plan, RankLoads, StatsReply, Window
-from ultraep_server.snapshot import Advise
 from ultraep_server.stream import EventStream
 from ultraep_server.trace import encode_trace
 
@@ -90,7 +89,9 @@ def _data_router(monitor: Monitor, advisor: Advisor | None) -> APIRouter:
         record = await fresh()
         if not record.recent.batches:
             raise _no_batches(record)
-        content = await asyncio.to_thread(encode_trace, record.setup, list(record.recent.batches))
+        content = await asyncio.to_thread(
+            encode_trace, record.report, [*record.recent.batches], [*record.recent.numbers]
+        )
         return TraceResponse(content, headers={"Content-Disposition": 'attachment; filename="trace.safetensors"'})
 
     @router.get("/placement", responses=NO_ADVICE)

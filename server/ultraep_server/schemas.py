@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from ultraep_server.snapshot import Mode
+from ultraep_vllm.report import Mode
 
 Window = Annotated[
     Literal["total", "recent", "latest"],
@@ -183,7 +183,7 @@ class PlacementAdvice(Reply):
     """After per-batch balancing, with today's homes."""
     modelled_imbalance_proposed: float
     pays: bool
-    """Whether the proposed homes take 2% or more off the busiest rank."""
+    """Whether the proposed homes take 2% or more off the experts' modelled time."""
     placement: dict[str, Any]
     """The content of the file for the `placement` setting."""
 

@@ -1,4 +1,4 @@
-"""Builds the replies from a record. `index` is a layer's position in `setup.layers`, not its number."""
+"""Builds the replies from a record. `index` is a layer's place in `setup.layers`, not its number."""
 
 import numpy as np
 
@@ -17,24 +17,25 @@ from ultraep_server.schemas import (
     Stats,
     Window,
 )
-from ultraep_server.snapshot import Counts
-from ultraep_server.totals import rank_loads
+from ultraep_vllm.report import Counts
 
 HOT_EXPERTS = 8
 
 
 def stats(record: Record, window: Window) -> Stats:
-    setup, totals = record.setup, record.sums_in(window)
-    before, _ = rank_loads(setup, totals)
+    setup, totals = record.setup, record.totals_in(window)
+    before = totals.rank_before
     layers = []
     for index, layer in enumerate(setup.layers):
         rank = int(before[index].argmax()) if before[index].any() else None
-        expert = None if rank is None else int((totals.expert_load[index] * (setup.homes[index] == rank)).argmax())
+        expert = (
+            None if rank is None else int((totals.expert_load[index] * (record.report.home[index] == rank)).argmax())
+        )
         layer_figures = figures(setup, totals, slice(index, index + 1))
         layers.append(LayerStats(layer=layer, busiest_rank=rank, hottest_expert=expert, **vars(layer_figures)))
     return Stats(
         window=window,
-        skipped_small=record.sums.skipped_small,
+        skipped_small=record.report.skipped_small,
         layers=layers,
         **{name: getattr(setup, name) for name in Settings.model_fields},
         **vars(figures(setup, totals)),
@@ -42,7 +43,8 @@ def stats(record: Record, window: Window) -> Stats:
 
 
 def ranks(record: Record, window: Window) -> RankLoads:
-    before, planned = rank_loads(record.setup, record.sums_in(window))
+    totals = record.totals_in(window)
+    before, planned = totals.rank_before, totals.rank_planned
     after = planned if record.setup.mode == "ultraep" else before
     return RankLoads(
         window=window,
@@ -54,24 +56,23 @@ def ranks(record: Record, window: Window) -> RankLoads:
 
 
 def layer(record: Record, window: Window, index: int) -> LayerLoads:
-    setup, totals = record.setup, record.sums_in(window)
-    before, planned = rank_loads(setup, totals)
+    setup, totals = record.setup, record.totals_in(window)
     load, shed = totals.expert_load[index], totals.shed[index]
     replica_loads = record.recent.replica_loads(index, latest_only=window == "latest")
     return LayerLoads(
         window=window,
         layer=setup.layers[index],
         batches=int(totals.batches[index]),
-        rank_before=before[index].tolist(),
-        rank_home=(planned[index] - totals.borrowed[index]).tolist(),
+        rank_before=totals.rank_before[index].tolist(),
+        rank_home=(totals.rank_planned - totals.borrowed)[index].tolist(),
         rank_borrowed=totals.borrowed[index].tolist(),
-        expert_home=setup.homes[index].tolist(),
+        expert_home=record.report.home[index].tolist(),
         expert_load=load.tolist(),
         expert_shed=shed.tolist(),
         hot_experts=[
             HotExpert(
                 expert=expert,
-                home=setup.homes[index, expert],
+                home=record.report.home[index, expert],
                 load=load[expert],
                 shed=shed[expert],
                 replicas=[
@@ -86,22 +87,22 @@ def layer(record: Record, window: Window, index: int) -> LayerLoads:
 def plan(record: Record, index: int) -> Plan | None:
     if not record.recent.batches:
         return None
-    setup, batch = record.setup, record.recent.batches[-1]
-    before, planned = rank_loads(setup, record.recent.latest_sums)
+    setup, batch, totals = record.setup, record.recent.batches[-1], record.recent.latest_totals
     experts, quotas, resident = (
-        table[0, index].tolist() for table in (batch.slot_expert, batch.slot_quota, batch.resident)
+        table[0, index].tolist()
+        for table in (batch.in_slots(batch.expert), batch.in_slots(batch.pairs), batch.prefetched)
     )
     return Plan(
         layer=setup.layers[index],
-        batch=batch.first,
+        batch=record.recent.numbers[-1],
         applied=setup.mode == "ultraep",
-        expert_load=batch.load[0, index].tolist(),
-        rank_before=before[index].tolist(),
-        rank_planned=planned[index].tolist(),
+        expert_load=totals.expert_load[index].tolist(),
+        rank_before=totals.rank_before[index].tolist(),
+        rank_planned=totals.rank_planned[index].tolist(),
         replicas=[
             Replica(
                 expert=expert,
-                home=setup.homes[index, expert],
+                home=record.report.home[index, expert],
                 rank=rank,
                 slot=slot,
                 quota=quotas[rank][slot],
@@ -119,10 +120,10 @@ def history(record: Record) -> History:
 
 
 def most_uneven_index(record: Record, window: Window) -> int:
-    totals = record.sums_in(window)
+    totals = record.totals_in(window)
     return int((totals.imbalance_before / np.maximum(totals.batches, 1)).argmax())
 
 
 def _largest(loads: Counts) -> list[int]:
-    """The positions that have load, largest first."""
-    return [int(position) for position in np.argsort(-loads, kind="stable") if loads[position]]
+    """The indices that have load, largest first."""
+    return [int(index) for index in np.argsort(-loads, kind="stable") if loads[index]]

@@ -86,7 +86,7 @@ def triton_experts(arguments):
         for bank in range(2):
             with mock.patch.object(experts, "dbo_current_ubatch_id", return_value=bank):
                 check(target, bank + 1, TOKENS)
-            assert banks[bank].router.plans.slot_quota.sum() > 0
+            assert banks[bank].router.quota.sum() > 0
 
 
 def test_the_triton_kernel_on_two_banks_beside_a_draft_layer(machines, tmp_path):

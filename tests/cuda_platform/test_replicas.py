@@ -57,7 +57,7 @@ def check_replicas(arguments):
             layers.load(layer)
         assert not operators.skipped, "its output was never written, so comparing it would prove nothing"
     store = worker.ultraep.loading.store
-    group, rows = store.group, store.layout.rows
+    group, rows = store.group, store.map.rows.per_rank
     store.connect(relay=False, timeout=60)
     for number, layer in enumerate(both):
         store.poison(number)

@@ -15,7 +15,7 @@ from tests.support import gpu
 from tests.support.cuda_platform.models import EXPERTS, LAYERS, TOP_K, tiny_model
 from ultraep_vllm.executor.seams import wrap
 from ultraep_vllm.runtime import graphs
-from ultraep_vllm.runtime.balancer import Balancer
+from ultraep_vllm.runtime.balancer import Observer
 
 CAPTURED = 128
 COMMON = [
@@ -71,16 +71,16 @@ def serve(arguments, environment):
 
     os.environ.update(environment)
     engine, stand_in, calls = Engine(arguments), gpu.installed(), collections.Counter()
-    for owner, name in ((Balancer, "route"), (stand_in.queue, "replay")):
+    for owner, name in ((Observer, "route"), (stand_in.queue, "replay")):
         wrap(owner, name, lambda call, *args, name=name: calls.update([name]) or call(*args))
     (balancer,), layer = engine.worker.ultraep.banks, engine.worker.ultraep.loading.layers[0]
     seen = SimpleNamespace(
         kernel=type(layer.quant_method.moe_kernel.fused_experts).__name__,
         traced=compilation_counter.num_graphs_seen,
-        tuning=balancer.tuning,
-        rows=balancer.layout.rows,
+        tuning=balancer.router.recorder.tuning,
+        rows=balancer.store.map.rows.per_rank,
         pair_seconds=experts.PAIR_SECONDS,
-        counters=balancer.recorder.read(0, wait=True),
+        counters=balancer.router.recorder.report(None),
         batches=[],
     )
     for batch, following in itertools.pairwise([*BATCHES, BATCHES[0]]):
@@ -97,7 +97,7 @@ def serve(arguments, environment):
                 collectives=collections.Counter(nccl.calls),
                 routed=experts.routed[-LAYERS:],
                 served=list(experts.served),
-                counters=balancer.recorder.read(0, wait=True),
+                counters=balancer.router.recorder.report(None),
             )
         )
     return seen
@@ -132,8 +132,8 @@ def test_vllm_starts_on_its_default_kernel_and_traces_the_model_in_one_graph(run
 
 def test_the_expert_kernel_is_timed_unless_both_settings_are_given(run):
     for rank in run.ranks:
-        assert (rank.tuning.load_seconds == rank.pair_seconds) == (GIVEN[0] not in run.setup.arguments)
-        assert (rank.tuning.repair_cost, rank.tuning.min_tokens) == (1, 64)
+        assert (rank.tuning.costs.pair_seconds == rank.pair_seconds) == (GIVEN[0] not in run.setup.arguments)
+        assert (rank.tuning.costs.planner_copy, rank.tuning.min_tokens) == (1, 64)
 
 
 def test_a_replay_runs_none_of_the_balancers_python(run):
@@ -145,14 +145,14 @@ def test_a_replay_runs_none_of_the_balancers_python(run):
 def test_the_counters_forget_the_warm_up_and_see_each_batch_once(run):
     load, planned, skipped = np.zeros((LAYERS, EXPERTS), int), 0, 0
     for counters in (rank.counters for rank in run.ranks):
-        assert not any(counters[name].any() for name in ("batches", "expert_load", "skipped_small"))
+        assert counters.totals.batches.sum() == counters.totals.expert_load.sum() == counters.skipped_small == 0
     for batch, ranks in each_batch(run):
         planned, skipped = planned + batch.is_planned, skipped + (not batch.is_planned)
         for layer in range(LAYERS) if batch.is_planned else ():
             load[layer] += np.bincount(routers_choice(run, ranks, layer).flatten(), minlength=EXPERTS)
         for counters in (rank.counters for rank in ranks):
-            assert (counters["batches"].tolist(), counters["skipped_small"]) == ([planned] * LAYERS, skipped)
-            assert counters["expert_load"].tolist() == load.tolist()
+            assert (counters.totals.batches.tolist(), counters.skipped_small) == ([planned] * LAYERS, skipped)
+            assert counters.totals.expert_load.tolist() == load.tolist()
     assert load.sum(1).tolist() == [TOP_K * sum(sum(batch.prompts[: run.engines]) for batch in BATCHES)] * LAYERS
 
 
@@ -175,8 +175,8 @@ def test_replays_prefetch_and_every_batch_ends_with_the_side_stream_joined(run):
             # A repair for each layer, and a prefetch for each but the first.
             assert rank.launches["stream_kernel"] == (2 * LAYERS - 1 if batch.is_planned else 0)
             assert not rank.unfinished
-        before, prefetches = prefetches, ranks[0].counters["prefetches"].sum()
-        assert (prefetches > before) == (batch.is_planned and number > 0)  # the first has no history
+        before, prefetches = prefetches, ranks[0].counters.totals.prefetches.sum()
+        assert (prefetches > before) == (batch.is_planned and number > 1)  # a prediction is two batches old
 
 
 def test_the_balancers_collectives_go_through_nccl_in_replays_too(run):

@@ -10,7 +10,7 @@ from tests.support.serving import tiny
 from ultraep_vllm.executor import all2all, register, support
 from ultraep_vllm.executor.choice import Choice
 from ultraep_vllm.runtime.errors import BalancerError
-from ultraep_vllm.runtime.layout import Layout
+from ultraep_vllm.runtime.expert_map import Rows
 
 
 def configured(**keywords):
@@ -77,16 +77,18 @@ def test_allowed(usual, backend):
     ],
 )
 def test_the_default_slots_fit_the_backend(backend, experts, ranks, slots):
-    assert all2all.fitted(Layout.linear(experts, ranks), backend, "TritonExperts", may_change_slots=True).slots == slots
+    assert (
+        all2all.fitted(Rows.for_experts(experts, ranks), backend, "TritonExperts", may_change_slots=True).slots == slots
+    )
 
 
 def test_slots_past_a_backends_limit_are_refused():
     with pytest.raises(BalancerError, match=r"at most 128 experts a rank.*set 'slots' to 2"):
         all2all.fitted(
-            Layout.linear(252, 2, slots=4), "deepep_high_throughput", "TritonExperts", may_change_slots=False
+            Rows.for_experts(252, 2, slots=4), "deepep_high_throughput", "TritonExperts", may_change_slots=False
         )
     with pytest.raises(BalancerError, match="use more ranks"):
-        all2all.fitted(Layout.linear(256, 2), "deepep_high_throughput", "TritonExperts", may_change_slots=True)
+        all2all.fitted(Rows.for_experts(256, 2), "deepep_high_throughput", "TritonExperts", may_change_slots=True)
 
 
 def test_leaving_out_the_workers_plugin_is_refused(usual, monkeypatch):

@@ -69,7 +69,9 @@ class Batch:
         bind_count(position, tally, backend)(ids, is_padding)
         if counts is not None:
             tally.summed.copy_(torch.tensor(np.vstack([counts.sum(0), counts])))
-        bind_reroute(position, tally, moved(plan, device), backend=backend)(ids, is_padding, out, counts is not None)
+        bind_reroute(position, tally, *tables_of(plan, device), backend=backend)(
+            ids, is_padding, out, counts is not None
+        )
         return tally.counts[0].cpu().numpy(), out.cpu().numpy()
 
 
@@ -91,8 +93,8 @@ def random_plan(random, load, ranks, slots):
     return plan
 
 
-def moved(plan, device):
-    return Plan(plan.slot_expert.to(device), plan.slot_quota.to(device))
+def tables_of(plan, device):
+    return plan.slot_expert.to(device), plan.slot_quota.to(device)
 
 
 def realised(physical, ranks, rows):

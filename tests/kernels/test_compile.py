@@ -9,8 +9,7 @@ import ultraep_kernels
 from tests.support.compile import TARGETS, compile_launches, kernels_in
 from ultraep_kernels import Plan, plan
 from ultraep_kernels.count import Tally, bind_count
-from ultraep_kernels.planner import bind_plan, bind_plans
-from ultraep_kernels.record import Ledger, bind_record
+from ultraep_kernels.planner import bind_plan
 from ultraep_kernels.reduce import reduce
 from ultraep_kernels.reroute import bind_reroute
 from ultraep_kernels.route_home import bind_route_home
@@ -21,15 +20,13 @@ def launch():
     triton = {"backend": "triton"}
     for ranks, homes, slots in [(64, 4, 2), (8, 32, 4)]:
         ids, position = torch.zeros(8192, 8, dtype=torch.int64), torch.arange(ranks * homes).int()
-        tally, plans = Tally(len(position), 1, ranks, ids.numel(), "cpu"), Plan.empty(ranks, slots, "cpu", 2)
-        planned, is_padding, loads = plans.of_layer(0), torch.zeros(8192, dtype=torch.bool), tally.summed[:2]
+        tally, planned = Tally(len(position), 1, ranks, ids.numel(), "cpu"), Plan.empty(ranks, slots)
+        is_padding, loads = torch.zeros(8192, dtype=torch.bool), tally.summed[:2]
         bind_count(position, tally, **triton)(ids, is_padding)
         plan(loads[0], ranks=ranks, slots=slots, **triton)
         bind_plan(len(position), planned, 1600, ranks, planned.slot_expert, out_load=loads[1], **triton)(loads[0])
-        bind_plans(loads, plans, 1600, ranks, **triton)()
-        bind_reroute(position, tally, planned, **triton)(ids, is_padding, ids, True)
-        bind_route_home(position, homes=homes, slots=slots, calls=ids[0, :1], **triton)(ids, ids)
-        bind_record(loads, plans, plans.slot_expert, Ledger((2, ranks, homes, slots), 8, "cpu"), **triton)()
+        bind_reroute(position, tally, planned.slot_expert, planned.slot_quota, **triton)(ids, is_padding, ids, True)
+        bind_route_home(position, homes, homes + slots, **triton)(ids, ids)
     table = torch.zeros(ranks, 4, dtype=torch.int64)
     reduce(planned.slot_expert, table[:, 0].clone(), out=torch.zeros(homes, 2**16), rank=1, **triton)
     for flags in (None, table[:, 0].clone()):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.kernels.batches import Batch, on_each_backend, random_plan, random_position, realised
+from tests.kernels.batches import Batch, on_each_backend, random_plan, random_position, realised, tables_of
 from ultraep_kernels import Plan
 from ultraep_kernels.count import MAX_POSITIONS, Tally, bind_count
 from ultraep_kernels.reroute import bind_reroute
@@ -68,8 +68,7 @@ def test_ids_can_be_rerouted_in_place_from_an_unaligned_start(device):
         fenced = torch.nn.functional.pad(ids, (0, 0, 1, 1), value=5)
         ids, tally = fenced[1:-1], Tally(8, 0, 4, 600, place)
         bind_count(position, tally, backend)(ids, no_padding)
-        on_place = Plan(plan.slot_expert.to(place), plan.slot_quota.to(place))
-        bind_reroute(position, tally, on_place, backend=backend)(ids, no_padding, ids, False)
+        bind_reroute(position, tally, *tables_of(plan, place), backend=backend)(ids, no_padding, ids, False)
         assert fenced.tolist() == [[5] * 3, *batch.expected_ids(plan).tolist(), [5] * 3]
 
 
@@ -80,9 +79,7 @@ def test_routing_home_is_rerouting_with_the_empty_plan(device, tokens, dtype):
     batch = Batch.random(random, tokens, 4, random_position(random, 60, 64), 64, dtype=dtype)
     for backend, place in on_each_backend(device):
         ids, position, _ = batch.tensors(place)
-        calls = torch.tensor([5], device=place)
-        bind_route_home(position, homes=8, slots=3, calls=calls, backend=backend)(ids, ids)
-        assert calls == 6
+        bind_route_home(position, 8, 8 + 3, backend)(ids, ids)
         np.testing.assert_array_equal(ids.cpu(), batch.expected_ids(Plan.empty(8, 3)), backend)
 
 
@@ -92,7 +89,10 @@ def test_a_graph_replays_with_other_routing(device, tokens, ranks, homes, slots)
     first = Batch.random(random, tokens, 8, random_position(random, positions, positions), positions)
     (ids, position, is_padding), plan = first.tensors(device), Plan.empty(ranks, slots, device)
     tally, out, graph = Tally(positions, 0, ranks, ids.numel(), device), torch.empty_like(ids), torch.cuda.CUDAGraph()
-    count, reroute = bind_count(position, tally, "triton"), bind_reroute(position, tally, plan, backend="triton")
+    count, reroute = (
+        bind_count(position, tally, "triton"),
+        bind_reroute(position, tally, *tables_of(plan, device), backend="triton"),
+    )
 
     def step():
         count(ids, is_padding)
@@ -118,18 +118,21 @@ def test_a_graph_replays_with_other_routing(device, tokens, ranks, homes, slots)
     [
         ({"position": torch.arange(4)}, "position must be a contiguous int32"),
         ({"position": table(range(5))}, "4 positions, but there are 5 experts"),
-        ({"plan": Plan.empty(3, 1)}, r"must be a contiguous int32 \[2, 1\]"),
-        ({"tally": Tally(4, 0, 3, 8, "cpu"), "plan": Plan.empty(3, 1)}, "do not divide"),
+        ({"slot_source": table([[0]] * 3)}, r"must be a contiguous int32 \[2, 1\]"),
         ({"bank": (2, 2)}, "bank must be an index"),
         ({"backend": "cuda"}, "'triton' or 'twin'"),
     ],
 )
 def test_bad_arguments_are_refused(change, message):
-    good = {"position": table(range(4)), "tally": Tally(4, 0, 2, 8, "cpu"), "plan": Plan.empty(2, 1)}
+    good = {
+        "position": table(range(4)),
+        "tally": Tally(4, 0, 2, 8, "cpu"),
+    }
+    good["slot_source"] = good["slot_quota"] = table([[0], [0]])
     with pytest.raises(ValueError, match=message):
         bind_reroute(**good | change)
 
 
-def test_too_many_experts_are_refused():
-    with pytest.raises(ValueError, match=f"1 to {MAX_POSITIONS}"):
-        Tally(MAX_POSITIONS + 1, 0, 1, 8, "cpu")
+def test_every_rank_must_have_the_same_rows():
+    with pytest.raises(ValueError, match="do not divide"):
+        Tally(4, 0, 3, 8, "cpu")

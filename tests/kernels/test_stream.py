@@ -9,7 +9,7 @@ from tests.kernels.batches import on_each_backend
 from tests.support import gpu
 from tests.support.ranks import run_ranks
 from ultraep_kernels.stream import Addresses, Bank, bind_stream
-from ultraep_vllm.runtime.layout import Layout
+from ultraep_vllm.runtime.expert_map import ExpertMap, Rows
 from ultraep_vllm.runtime.store import ExpertStore
 
 
@@ -104,7 +104,7 @@ def relayed(group, steps, delay, spins):
     Each rank sees the homes in a copy of its own, where the first byte of every tile is its rank.
     """
     size, tile, delays, stand_in = 2**17, 4096, random.Random(group.rank), gpu.installed()
-    store = ExpertStore(Layout.linear(group.size, group.size, slots=1), group)
+    store = ExpertStore(ExpertMap.linear(Rows(group.size, 1, 1), 1, group.size, group.device), group)
     rows = torch.zeros(2, size, dtype=torch.uint8, device=group.device)
     store.add_layer([rows])
     store.connect(relay=True, timeout=60)
@@ -114,7 +114,7 @@ def relayed(group, steps, delay, spins):
     )
     homes[..., 0] = group.rank
     starts = torch.tensor([[home.data_ptr()] for home in homes], device=group.device)
-    addresses, backend = Addresses(starts, store.addresses[0][0].slots, (size,), 1), stand_in and "triton"
+    addresses, backend = Addresses(starts, store.addresses[0][0].slots_at, (size,), 1), stand_in and "triton"
     fill = bind_stream(addresses, store.banks[0], rank=group.rank, spins=spins, tile_bytes=tile, backend=backend)
     fill(torch.full((group.size, 1), -1, dtype=torch.int32, device=group.device), 1, None)  # this compiles it
     group.barrier()

@@ -9,7 +9,8 @@ from benchmarks.scoreboard import DATA
 from tests.server.harness import chromium
 from ultraep_vllm.cli import main
 from ultraep_vllm.placement import advise
-from ultraep_vllm.placement.homes import linear_homes
+from ultraep_vllm.placement.simulation import Cluster
+from ultraep_vllm.runtime.expert_map import linear_homes
 
 GRANITE = DATA / "granite/python-code.npy"
 
@@ -68,7 +69,7 @@ def test_place_evens_out_domains_and_keeps_groups(tmp_path):
 
 def test_advice_pays_only_where_replicas_cannot_do_the_job():
     loads, home = np.load(GRANITE), linear_homes(24, 32, 8)
-    assert [advise(loads, home, ranks=8, slots=2, domain_size=size).pays for size in (2, 8)] == [True, False]
+    assert [advise(loads, home, Cluster(8, 2, size)).pays for size in (2, 8)] == [True, False]
 
 
 @pytest.mark.parametrize(

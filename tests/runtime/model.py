@@ -5,7 +5,7 @@ import torch
 
 from tests.support import gpu
 from ultraep_vllm.runtime.config import BalancerConfig
-from ultraep_vllm.runtime.layout import Layout
+from ultraep_vllm.runtime.expert_map import ExpertMap, Layout, Rows, linear_homes
 from ultraep_vllm.runtime.start import find_domain_size, start_balancers, start_observers
 from ultraep_vllm.runtime.store import ExpertStore
 from ultraep_vllm.runtime.tuning import ExpertShape
@@ -28,28 +28,25 @@ class Model:
         self.hidden = 512 if group.device.type == "cuda" else 32
         usual = {"slots": 2, "copy_cost": 1, "min_tokens": 16, "kernels": "triton" if gpu.installed() else None}
         self.config = BalancerConfig(**usual | settings)
-        layout = Layout.linear(experts, group.size, self.config.slots, banks)
-        self.layout = layout = layout.with_homes(homes) if homes else layout
+        self.rows = Rows.for_experts(experts, group.size, self.config.slots, banks)
+        homes = linear_homes(layers, experts, group.size) if homes is None else np.array(homes)
+        self.map = ExpertMap(self.rows, Layout.of_homes(homes, group.size), self.device)
         generator = torch.Generator().manual_seed(0)
         self.matrices = torch.randn(layers, experts, self.hidden, self.hidden, generator=generator).to(self.device)
         self.biases = torch.randn(layers, experts, self.hidden, generator=generator).to(self.device)
         self.shape = ExpertShape(self.hidden, self.hidden**2, self.hidden**2 * 4, torch.float32, TOP_K, experts)
-        rows = [(layout.experts_of(group.rank, layer) + [0] * layout.rows)[: layout.rows] for layer in range(layers)]
+        rows = [[*layer[group.rank].clip(0), *[0] * (banks * self.rows.slots)] for layer in self.map.layout.expert]
         self.tensors = [(self.matrices[layer, own], self.biases[layer, own]) for layer, own in enumerate(rows)]
         self.domain_size = find_domain_size(group, self.config, moves=not observe)
-        self.store = None if observe else ExpertStore(layout, group, self.domain_size)
+        self.store = None if observe else ExpertStore(self.map, group, self.domain_size)
         for tensors in self.tensors if self.store else ():
             self.store.add_layer(tensors)
 
     def start(self):
-        sizes = {"max_tokens": MAX_TOKENS}
         if self.store is None:
-            layers = len(self.tensors)
-            self.banks = start_observers(
-                self.layout, self.group, self.shape, self.config, domain_size=self.domain_size, layers=layers, **sizes
-            )
+            self.banks = start_observers(self.map, self.group, self.shape, self.config, MAX_TOKENS, self.domain_size)
         else:
-            self.banks = start_balancers(self.store, self.shape, self.config, **sizes)
+            self.banks = start_balancers(self.store, self.shape, self.config, MAX_TOKENS)
         self.balancer = self.banks[0]
         return self
 
@@ -60,20 +57,27 @@ class Model:
         """This rank's part of the output, and the load of each of its rows. No step waits for the device."""
         return self.compute(layer, x, self.balancer.route(layer, ids, is_padding), is_padding)
 
-    def reading(self):
+    def report(self):
         self.balancer.finish()
-        return self.balancer.recorder.read(0, wait=True)
+        return self.balancer.router.recorder.report(None)
+
+    def move(self, expert):
+        """Rewrite the standing rows to hold `expert` [layers, ranks, standing]."""
+        with self.store.rewriting(np.array(expert)):
+            for layer, (matrices, biases) in enumerate(self.tensors):
+                own = list(expert[layer][self.group.rank])
+                matrices[: len(own)], biases[: len(own)] = self.matrices[layer, own], self.biases[layer, own]
 
     def compute(self, layer, x, physical, is_padding=None, bank=0):
         self.banks[bank].wait_for_slots()
-        rows = self.group.rank * self.layout.rows + torch.arange(self.layout.rows, device=self.device)
+        rows = self.group.rank * self.rows.per_rank + torch.arange(self.rows.per_rank, device=self.device)
         chosen = (physical[None] == rows[:, None, None]).sum(2)
         output = _experts(x, chosen, *self.tensors[layer])
         self.banks[bank].release(layer)
         return output, (chosen if is_padding is None else chosen * ~is_padding).sum(1)
 
     def reference(self, layer, x, ids):
-        experts = torch.arange(self.layout.experts, device=self.device)
+        experts = torch.arange(self.map.experts, device=self.device)
         return _experts(x, (ids[None] == experts[:, None, None]).sum(2), self.matrices[layer], self.biases[layer])
 
     def assert_same_answer(self, output, layer, x, ids):

@@ -27,7 +27,7 @@ def same_answers(group, experts, settings):
                 received.append(loads.tolist())
                 pairs += int((ids[~is_padding] >= 0).sum())
         model.balancer.finish()
-    return received, pairs, model.reading(), model.layout.homes
+    return received, pairs, model.report(), model.rows.standing
 
 
 @pytest.mark.parametrize(
@@ -43,24 +43,26 @@ def same_answers(group, experts, settings):
 )
 def test_answers_stay_and_the_figures_are_the_loads_received(ranks, experts, settings, triton):
     results = run_ranks(ranks, same_answers, experts, settings, triton=triton)
-    _, pairs, reading, homes = results[0]
+    _, pairs, report, homes = results[0]
     received = np.array([result[0] for result in results]).reshape(ranks, -1, 3, homes + 2).transpose(1, 2, 0, 3)
     rank_load = received.sum(3)
 
     lenders = np.array(settings.get("homes", [[0] * experts] * 3))[
-        np.arange(3)[:, None, None], reading["recent_slot_expert"]
+        np.arange(3)[:, None, None], report.batches.in_slots(report.batches.expert)
     ]
     size = settings.get("domain_size", ranks)
-    assert (lenders // size == np.arange(ranks)[:, None] // size)[reading["recent_slot_expert"] >= 0].all()
+    assert (lenders // size == np.arange(ranks)[:, None] // size)[
+        report.batches.in_slots(report.batches.expert) >= 0
+    ].all()
     assert received[..., homes:].sum() > 0
-    assert received.sum() == pairs == reading["expert_load"].sum()
-    np.testing.assert_array_equal(received[..., homes:], reading["recent_slot_quota"])
+    assert received.sum() == pairs == report.totals.expert_load.sum()
+    np.testing.assert_array_equal(received[..., homes:], report.batches.in_slots(report.batches.pairs))
     imbalance = (rank_load.max(2) / rank_load.mean(2)).sum(0)
-    np.testing.assert_allclose(reading["imbalance_planned"], imbalance, atol=1e-4)
-    assert (reading["imbalance_planned"] < reading["imbalance_before"]).all()
-    assert reading["batches"].tolist() == [5] * 3
-    assert reading["skipped_small"] == 3
-    assert (reading["prefetches"].sum() > 0) == settings.get("prefetch", True)
+    np.testing.assert_allclose(report.totals.imbalance_planned, imbalance, atol=1e-4)
+    assert (report.totals.imbalance_planned < report.totals.imbalance_before).all()
+    assert report.totals.batches.tolist() == [5] * 3
+    assert report.skipped_small == 3
+    assert (report.totals.prefetches.sum() > 0) == settings.get("prefetch", True)
 
 
 def two_batches_in_flight(group):
@@ -95,7 +97,7 @@ def own_tokens_only(group, tokens):
         output, loads = model.compute(layer, x, torch.cat(group.gather(own.cpu().clone())).to(group.device))
         model.assert_same_answer(output, layer, x, ids)
         received.append(loads.tolist())
-    return received, model.reading()
+    return received, model.report()
 
 
 def uneven_batches(group):
@@ -105,11 +107,11 @@ def uneven_batches(group):
 def test_idle_ranks_take_part_and_loads_equal_the_quotas():
     *busy, idle = zip(*run_ranks(4, uneven_batches), strict=True)
     for results, tokens in zip(busy, (500, 293), strict=True):
-        received, reading = np.array([loads for loads, _ in results]).swapaxes(0, 1), results[0][1]
-        np.testing.assert_array_equal(received[..., 2:], reading["recent_slot_quota"][0])
-        assert reading["expert_load"].sum(1).tolist() == [tokens * TOP_K] * 3
-        assert reading["borrowed"].sum() > 0
-    assert [reading["skipped_small"] for _, reading in idle] == [1] * 4
+        received, report = np.array([loads for loads, _ in results]).swapaxes(0, 1), results[0][1]
+        np.testing.assert_array_equal(received[..., 2:], report.batches.in_slots(report.batches.pairs)[0])
+        assert report.totals.expert_load.sum(1).tolist() == [tokens * TOP_K] * 3
+        assert report.totals.borrowed.sum() > 0
+    assert [report.skipped_small for _, report in idle] == [1] * 4
 
 
 def steady_load(group):
@@ -118,13 +120,14 @@ def steady_load(group):
     for _ in range(3):
         for layer in range(3):
             model.run(layer, model.inputs(0, 400), skewed_ids(layer, 400, 8).to(group.device))
-        copies.append(model.reading()["copies"])
+        copies.append(model.report().totals.copies)
     return np.diff(copies, axis=0, prepend=0)
 
 
 def test_a_right_prediction_leaves_nothing_to_copy():
-    first, _, third = run_ranks(2, steady_load)[0]
-    assert first[1:].min() > 0
+    """A batch's prediction is taken up at the end of the next, so the third batch is the first to have one."""
+    first, second, third = run_ranks(2, steady_load)[0]
+    assert min(first[1:].min(), second[1:].min()) > 0
     assert third[1:].tolist() == [0, 0]
 
 
@@ -135,12 +138,12 @@ def hot_rank(group):
         for layer in range(3):
             model.run(layer, model.inputs(0, 400), ids)
         model.balancer.finish()
-    return model.reading()
+    return model.report()
 
 
 def test_only_replicas_that_take_load_are_prefetched():
-    reading = run_ranks(4, hot_rank)[0]
-    prefetched, quota = reading["recent_resident"][-1], reading["recent_slot_quota"][-1]
+    report = run_ranks(4, hot_rank)[0]
+    prefetched, quota = report.batches.prefetched[-1], report.batches.in_slots(report.batches.pairs)[-1]
     assert (prefetched >= 0).any()
     assert (quota[prefetched >= 0] > 0).all()
 
@@ -148,30 +151,30 @@ def test_only_replicas_that_take_load_are_prefetched():
 def costly_copies(group):
     model = Model(group, copy_cost=10_000).start()
     _, loads = model.run(0, model.inputs(0, 400), skewed_ids(0, 400, 8).to(group.device))
-    return loads.tolist(), model.reading()
+    return loads.tolist(), model.report()
 
 
 def test_a_batch_whose_copies_cost_more_than_they_save_is_left_alone():
-    for loads, reading in run_ranks(2, costly_copies):
+    for loads, report in run_ranks(2, costly_copies):
         assert loads[4:] == [0, 0]
-        assert reading["imbalance_before"][0] > 1.05
-        assert (reading["left_alone"][0], reading["copies"][0]) == (1, 0)
+        assert report.totals.imbalance_before[0] > 1.05
+        assert (report.totals.left_alone[0], report.totals.copies[0]) == (1, 0)
 
 
 def observed(group):
-    balancer = Model(group, layers=2, observe=True).start().balancer
+    model = Model(group, layers=2, observe=True).start()
+    balancer = model.balancer
     for layer in range(2):
         ids = torch.full((100, TOP_K), 4 * layer, dtype=torch.int32, device=group.device)
         assert balancer.route(layer, ids) is ids
         balancer.release(layer)
-    balancer.finish()
-    return balancer.recorder.read(0, wait=True)
+    return model.report()
 
 
 def test_observing_two_layers_skewed_to_different_ranks_does_not_report_balance():
-    reading = run_ranks(2, observed)[0]
-    assert reading["imbalance_before"].tolist() == [2.0, 2.0]
-    assert reading["imbalance_planned"].max() < 1.02
+    report = run_ranks(2, observed)[0]
+    assert report.totals.imbalance_before.tolist() == [2.0, 2.0]
+    assert report.totals.imbalance_planned.max() < 1.02
 
 
 def without_syncs(group):
@@ -184,8 +187,7 @@ def without_syncs(group):
             balancer.release(layer)
             balancer.route(layer, ids[:4])
         balancer.finish()
-        balancer.recorder.read(0, wait=False)
-        balancer.late_peers()
+        balancer.router.recorder.report(None, wait=False)
 
     step()
     allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
@@ -209,7 +211,6 @@ def bad_batches(group):
         balancer.route(0, ids, torch.zeros(64, device=group.device))
     with pytest.raises(ValueError, match="past the 1,024 set at start"):
         balancer.route(0, ids.repeat(9, 1))
-    balancer.release(0)
     strided = ids.T.contiguous().T
     assert balancer.route(0, strided).tolist() == balancer.route(0, ids).tolist()
     balancer.release(0)

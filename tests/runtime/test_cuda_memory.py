@@ -9,7 +9,7 @@ from tests.runtime.model import Model
 from tests.support import gpu
 from tests.support.ranks import run_ranks
 from ultraep_vllm.runtime.errors import BalancerError
-from ultraep_vllm.runtime.layout import Layout
+from ultraep_vllm.runtime.expert_map import ExpertMap, Rows
 from ultraep_vllm.runtime.store import ExpertStore
 
 MIB = 2**20
@@ -19,14 +19,14 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the other tes
 def life_of_a_store(group):
     memory = gpu.installed().memory
     memory.granule = 2 * MIB
-    store = ExpertStore(Layout.linear(6, 2, slots=2), group)
+    store = ExpertStore(ExpertMap.linear(Rows(2, 3, 2), 3, 6, group.device), group)
     layers = [torch.full((5, MIB + 256), 10 * group.rank + layer, dtype=torch.uint8) for layer in range(3)]
     for tensor in layers:
         store.add_layer([tensor])
     store.connect(relay=True, timeout=60)
     layers[0][3:] = 99
     assert [tensor[:, -1].tolist() for tensor in layers] == [[10 * group.rank + n] * 3 + [99] * 2 for n in range(3)]
-    assert store.nbytes == (3 * 4 + 4 + 2) * MIB  # homes, slots and the relay's flags, each in whole granules
+    assert memory.created == (3 * 4 + 4 + 2) * MIB  # standing rows, slots and the relay's flags, in whole granules
     assert memory.mapped
     assert not memory.handles
 

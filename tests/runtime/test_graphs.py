@@ -26,7 +26,7 @@ class Passes:
             for size in self._inputs
         }
         self.run([("eager", [step]) for step in self._ids])  # as vLLM does, so that nothing compiles in a capture
-        self.model.balancer.forget()
+        self.model.balancer.router.forget()
 
     def run(self, pieces, hot=None):
         """One forward pass. A piece is how to run it, and its steps, each a layer and its number of tokens.
@@ -68,14 +68,14 @@ def every_order_of_whole_passes(group):
         use_schedule(SCHEDULES[number % 2])
         for how in order:
             passes.run([(how, whole)], hot=number)
-    return passes.model.reading()
+    return passes.model.report()
 
 
 def test_eager_steps_captures_and_replays_in_every_order():
-    reading = run_ranks(2, every_order_of_whole_passes, triton="compiled")[0]
-    assert reading["batches"].tolist() == [81] * LAYERS
-    assert reading["copies"].min() > 0
-    assert reading["prefetches"][1:].min() > 0
+    report = run_ranks(2, every_order_of_whole_passes, triton="compiled")[0]
+    assert report.totals.batches.tolist() == [81] * LAYERS
+    assert report.totals.copies.min() > 0
+    assert report.totals.prefetches[1:].min() > 0
 
 
 def any_layers_in_any_pieces(group, settings):
@@ -92,14 +92,14 @@ def any_layers_in_any_pieces(group, settings):
                 pieces[-1][1].append((layer, shared.choice([SMALL, LARGE, LARGE, LARGE])))
         for layer, size in passes.run(pieces, hot=number // 5):
             planned[layer] += size == LARGE
-    return planned, passes.model.reading()
+    return planned, passes.model.report()
 
 
 @pytest.mark.parametrize(("ranks", "settings"), [(2, {"poison_slots": True}), (4, {"relay": True})])
 def test_any_subset_of_layers_at_any_sizes_eager_and_captured(ranks, settings):
-    for planned, reading in run_ranks(ranks, any_layers_in_any_pieces, settings, triton="compiled"):
-        assert reading["batches"].tolist() == planned == reading["recent_load"].any(2).sum(0).tolist()
-        assert reading["prefetches"].sum() > 0
+    for planned, report in run_ranks(ranks, any_layers_in_any_pieces, settings, triton="compiled"):
+        assert report.totals.batches.tolist() == planned == report.batches.load(EXPERTS).any(2).sum(0).tolist()
+        assert report.totals.prefetches.sum() > 0
 
 
 def replicas_missing_in_a_replay(group, cuts):
@@ -116,7 +116,7 @@ def replicas_missing_in_a_replay(group, cuts):
     balancer.route = look_and_route
     for _ in range(4):
         passes.run([("replay", [(layer, LARGE) for layer in piece]) for piece in cuts], hot=0)
-    wanted, first_keys = balancer.router.plans.slot_expert, torch.arange(LAYERS, device=group.device) * EXPERTS
+    wanted, first_keys = balancer.router.source, torch.arange(LAYERS, device=group.device) * EXPERTS
     missing = (wanted >= 0) & (wanted + first_keys[:, None, None] != held)
     return (wanted >= 0).sum((1, 2)).tolist()[1:], missing.sum((1, 2)).tolist()[1:]
 

@@ -8,7 +8,7 @@ import torch
 from tests.runtime.model import Model
 from tests.support.ranks import run_ranks
 from ultraep_vllm.runtime.errors import BalancerError
-from ultraep_vllm.runtime.layout import Layout
+from ultraep_vllm.runtime.expert_map import ExpertMap, Rows
 from ultraep_vllm.runtime.memory import allocator_for
 from ultraep_vllm.runtime.memory.host import HostAllocator, available_bytes
 from ultraep_vllm.runtime.store import ExpertStore
@@ -25,19 +25,18 @@ def used_bytes(device):
 
 
 def grown_by_layers(group):
-    store = ExpertStore(Layout.linear(4, 1, slots=2), group)
+    store = ExpertStore(ExpertMap.linear(Rows(1, 4, 2), 9, 4, group.device), group)
     layers, used = [], []
     for layer in range(9):
         layers.append(torch.full((6, MIB), float(layer), device=group.device))
         store.add_layer([layers[-1]])
         used.append(used_bytes(group.device))
     layers[0][4:] = -1.0
-    return used[-1] - used[0], store.nbytes, [tensor[:, -1].tolist() for tensor in layers]
+    return used[-1] - used[0], [tensor[:, -1].tolist() for tensor in layers]
 
 
 def test_slots_are_held_once_for_all_layers_and_homes_are_not_held_twice():
-    ((grown, nbytes, values),) = run_ranks(1, grown_by_layers)
-    assert nbytes == (9 * 4 + 2) * 4 * MIB
+    ((grown, values),) = run_ranks(1, grown_by_layers)
     assert grown == pytest.approx(8 * 4 * 4 * MIB, rel=0.1)
     assert values == [[layer] * 4 + [-1] * 2 for layer in range(9)]
 
@@ -82,7 +81,7 @@ def test_a_limit_on_shared_memory_is_named():
 
 
 def strided_rows(group):
-    store = ExpertStore(Layout.linear(2, 1, slots=1), group)
+    store = ExpertStore(ExpertMap.linear(Rows(1, 2, 1), 2, 2, group.device), group)
     transposed = torch.arange(36.0, device=group.device).view(3, 3, 4).transpose(1, 2)
     expected = transposed[:2].clone()
     store.add_layer([transposed])

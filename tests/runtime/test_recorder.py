@@ -1,45 +1,103 @@
 import numpy as np
+import pytest
 import torch
 
-from ultraep_vllm.runtime.layout import Layout
+from ultraep_vllm.report import Report, Setup
+from ultraep_vllm.runtime.costs import Costs
+from ultraep_vllm.runtime.expert_map import ExpertMap, Rows
 from ultraep_vllm.runtime.recorder import RECENT_BYTES, Recorder
 from ultraep_vllm.runtime.routing import Router
 from ultraep_vllm.runtime.tuning import Tuning
 
 
-def recording(layers, device):
-    """A recorder of 4 experts on 2 ranks, and a function that records a batch's loads [layers, experts]."""
-    layout = Layout.linear(4, 2, slots=1)
-    recorder = Recorder(layout, layers, device, "triton")
-    router = Router(layout, Tuning(1, 1, 1, 1, 2), rank=0, device=device, layers=layers, max_pairs=8)
-    record = recorder.bind(router)
-    return recorder, lambda loads: (router.load.copy_(torch.tensor(loads)), record())
+def router_of(layers, experts=4, ranks=2, slots=1):
+    experts = ExpertMap.linear(Rows.for_experts(experts, ranks, slots), layers, experts, torch.device("cpu"))
+    return Router(Recorder(experts, Tuning(Costs(5), 1, ranks), prefetch=True))
 
 
-def test_totals_stay_exact_while_only_the_latest_batches_are_kept(device):
-    recorder, record = recording(2, device)
-    batches = recorder.capacity + 10
+def run(router, loads):
+    """One batch. A layer whose load is None does not run."""
+    layout = router.recorder.map.layout
+    placed = torch.from_numpy(layout.by_position(np.array([[0] * 4 if each is None else each for each in loads])))
+    for layer, load in enumerate(loads):
+        if load is not None:
+            router.plan(layer, placed[layer])
+    router.finish()
+    return router.recorder.report(Setup("", "ultraep", "cpu", 2))
+
+
+def test_a_worked_example():
+    """In the third batch layer 1 has its replica prefetched. Layer 3 does not, because layer 2 never runs."""
+    router, load = router_of(4), [90, 10, 20, 0]
+    for _ in range(3):
+        totals = run(router, [load, load, None, load]).totals
+    assert totals.batches.tolist() == [3, 3, 0, 3]
+    assert (totals.imbalance_before[0], totals.imbalance_planned[0]) == (pytest.approx(3 * 100 / 60), 3)
+    assert (totals.rank_before[0].tolist(), totals.rank_planned[0].tolist()) == ([300, 60], [180, 180])
+    assert (totals.shed[0].tolist(), totals.borrowed[0].tolist()) == ([120, 0, 0, 0], [0, 120])
+    assert totals.prefetches.tolist() == [0, 1, 0, 0]
+    assert totals.copies.tolist() == totals.rounds.tolist() == [3, 2, 0, 3]
+
+
+def test_counters_follow_an_expert_that_moves():
+    router = router_of(1)
+    run(router, [[90, 10, 20, 0]])
+    router.recorder.map.publish(np.array([[[3, 2], [1, 0]]]))
+    report = run(router, [[90, 10, 20, 0]])
+    assert report.totals.expert_load.tolist() == [[180, 20, 40, 0]]
+    assert report.totals.shed.tolist() == [[80, 0, 0, 0]]
+    assert report.totals.borrowed.tolist() == [[40, 40]]
+    assert report.totals.rank_before.tolist() == [[200, 40]]  # as the experts were loaded
+    assert report.home.tolist() == [[1, 1, 0, 0]]
+
+
+def test_a_prediction_for_an_older_layout_is_dropped():
+    router, loads = router_of(3), [[90, 10, 20, 0]] * 3
+    run(router, loads)
+    router.recorder.map.publish(np.array([[[0, 1], [2, 3]], [[0, 1], [2, 3]], [[1, 0], [2, 3]]]))
+    run(router, loads)
+    assert router.predicted[:, 1, 0].tolist() == [-1, 0, -1]
+    run(router, loads)
+    assert router.predicted[:, 1, 0].tolist() == [-1, 0, 1]
+
+
+def test_totals_stay_exact_while_only_the_latest_batches_are_kept():
+    router = router_of(2)
+    batches = router.recorder.recent.maxlen + 10
     for batch in range(batches):
-        record([[batch + 1, 0, 0, 1]] * 2)
-    record([[0] * 4] * 2)  # all padding: not a batch
-
-    reading = recorder.read(0, wait=True)
-    assert reading["expert_load"][1].tolist() == [batches * (batches + 1) // 2, 0, 0, batches]
-    assert reading["first"] == 10
-    np.testing.assert_array_equal(reading["recent_load"][:, 1, 0], np.arange(10, batches) + 1)
-    assert recorder.read(batches - 1, wait=True)["recent_load"].shape == (1, 2, 4)
-    assert recorder.read(batches + 5, wait=True)["recent_slot_expert"].shape == (0, 2, 2, 1)
+        run(router, [[batch + 1, 0, 0, 1]] * 2)
+    report = run(router, [[0] * 4] * 2)  # all padding: not a batch
+    assert report.totals.expert_load[1].tolist() == [batches * (batches + 1) // 2, 0, 0, batches]
+    assert report.first == 10
+    np.testing.assert_array_equal(report.batches.load(4)[:, 1, 0], np.arange(10, batches) + 1)
+    assert [len(router.recorder.report(None, since).batches) for since in (batches - 1, batches + 5)] == [1, 0]
 
 
-def test_a_layer_that_sees_fewer_batches_has_no_load_in_the_others(device):
-    recorder, record = recording(3, device)
+def test_a_layer_that_sees_fewer_batches_has_no_load_in_the_others():
+    router = router_of(3)
     for batch in range(1, 7):
-        record([[batch] * 4, [batch * (batch % 3 == 0)] * 4, [0] * 4])
-    reading = recorder.read(0, wait=True)
-    assert reading["batches"].tolist() == [6, 2, 0]
-    assert reading["recent_load"][..., 0].T.tolist() == [[1, 2, 3, 4, 5, 6], [0, 0, 3, 0, 0, 6], [0] * 6]
+        report = run(router, [[batch] * 4, [batch] * 4 if batch % 3 == 0 else None, None])
+    assert report.totals.batches.tolist() == [6, 2, 0]
+    assert report.batches.load(4)[..., 0].T.tolist() == [[1, 2, 3, 4, 5, 6], [0, 0, 3, 0, 0, 6], [0] * 6]
+
+
+def test_a_pipeline_reports_the_batches_that_every_stage_has():
+    ahead, behind = router_of(2), router_of(1)
+    for batch in range(1, 5):
+        run(ahead, [[batch] * 4] * 2)
+    for batch in range(1, 4):
+        run(behind, [[10 * batch] * 4])
+    stages = [
+        router.recorder.report(Setup("", "ultraep", "cpu", 2, layers=layers), since)
+        for router, layers, since in ((ahead, [0, 1], 0), (behind, [2], 1))
+    ]
+    report = Report.of_stages(stages)
+    assert (report.first, report.setup.layers, report.totals.batches.tolist()) == (1, [0, 1, 2], [4, 4, 3])
+    assert report.batches.load(4)[..., 0].tolist() == [[2, 2, 20], [3, 3, 30]]
 
 
 def test_a_large_model_keeps_fewer_batches():
-    recorder = Recorder(Layout.linear(256, 64, slots=2), 60, torch.device("cpu"), None)
-    assert 8 <= recorder.capacity <= RECENT_BYTES // (4 * 60 * (256 + 3 * 128))
+    router = router_of(60, experts=256, ranks=64, slots=2)
+    router.plan(0, torch.ones(256, dtype=torch.int32))
+    batch = router.finish().result().batch
+    assert 8 <= router.recorder.recent.maxlen <= RECENT_BYTES / batch.nbytes

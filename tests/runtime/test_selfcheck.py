@@ -26,7 +26,7 @@ def after_each_call(module, name, fault):
 
 def flip_a_bit(model):
     def flip(bound, given):
-        model.store.rows[2][1][model.layout.homes :, -1] ^= 1
+        model.store.tensors[2][1][model.rows.standing :, -1] ^= 1
 
     return after_each_call(selfcheck, "bind_stream", flip)
 
@@ -46,7 +46,9 @@ def after_connecting(model, fault):
 
 def misread_a_peers_slots(model):
     """Only a relay reads them, so a check that fell back to the home would pass."""
-    return after_connecting(model, lambda store: store.addresses[0][0].slots[0].copy_(store.addresses[0][1].homes[0]))
+    return after_connecting(
+        model, lambda store: store.addresses[0][0].slots_at[0].copy_(store.addresses[0][1].standing_at[0])
+    )
 
 
 def miss_a_peers_signal(model):
@@ -90,11 +92,11 @@ def measured(group):
     model, copy_seconds = Model(group, copy_cost=None, min_tokens=None), [1000, 4000, 2000][group.rank]
     model.shape = replace(model.shape, load_seconds=[4, 8, 2][group.rank])
     with patch.object(tuning, "_copy_seconds", return_value=copy_seconds):
-        return model.start().balancer.tuning
+        return model.start().balancer.router.recorder.tuning
 
 
 def test_all_ranks_take_the_slowest_link_and_the_quickest_experts():
     first, *others = run_ranks(3, measured)
     assert others == [first, first]
-    assert first.copy_cost == 2000
+    assert first.costs.copy == 2000
     assert first.min_tokens == 2000 * 3 / TOP_K  # although no batch here is that large

@@ -36,17 +36,17 @@ def test_side_work_waits_until_something_waits_for_it(side):
 @pytest.mark.parametrize(("schedule", "seen"), [("late", 0), ("early", 1)])
 def test_a_graph_runs_nothing_until_it_is_replayed_and_then_in_either_order(side, schedule, seen):
     lane, job, counter = side
-    graph, calls, ids = torch.cuda.CUDAGraph(), torch.zeros(1, dtype=torch.int64), torch.zeros(1, 1, dtype=torch.int32)
-    route_home = bind_route_home(ids[0], homes=1, slots=1, calls=calls, backend="triton")
+    graph, ids = torch.cuda.CUDAGraph(), torch.zeros(1, 1, dtype=torch.int32)
+    route_home = bind_route_home(torch.ones(1, dtype=torch.int32), 2, 3, "triton")
     with torch.cuda.graph(graph):
         wait = lane.submit(job)
         unordered = counter.clone()
         wait()
         route_home(ids, ids)
-    assert (counter, calls) == (0, 0)
+    assert (counter, ids) == (0, 0)
     gpu.installed().queue.schedule = schedule
     graph.replay()
-    assert (counter, calls, unordered) == (1, 1, seen)
+    assert (counter, ids, unordered) == (1, 1, seen)
 
 
 def test_a_capture_must_join_its_side_stream(side):

@@ -33,7 +33,7 @@ def layer_steps(group, steps):
             errors[step - first] = (output - model.reference(step % 3, x, ids[step % 7]) / group.size).sum(1)
         assert np.abs(sum(group.gather(errors.cpu().numpy()))).max() < 0.01
         memory.append(psutil.Process().memory_info().rss)
-    return memory[-1] - memory[len(memory) // 4], model.reading()["copies"].sum()
+    return memory[-1] - memory[len(memory) // 4], model.report().totals.copies.sum()
 
 
 def test_layer_steps_with_random_delays(pytestconfig):
@@ -69,5 +69,5 @@ def test_mixed_requests_with_cancellations(pytestconfig):
             memory.append(sum(process.memory_full_info().uss for process in server.processes()))
         stats = server.stats()
     print(f"{count:,} requests made {stats['copies']:,} copies; MiB after each quarter: {[m // MIB for m in memory]}")
-    assert stats["copies"] > count / 4
+    assert stats.totals.copies > count / 4
     assert memory[-1] - memory[1] < 48 * MIB

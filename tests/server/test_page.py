@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from tests.server.engine import LARGE, Engine
 from tests.server.harness import Running, chromium, make_app, open_page
-from ultraep_server.snapshot import Advice
+from ultraep_server.schemas import PlacementAdvice
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +18,7 @@ def browser():
 
 @pytest.mark.parametrize("width", [1400, 380])
 def test_a_large_model_fits_the_screen(browser, width):
-    engine = Engine(**LARGE, domain_size=8)
+    engine = Engine(**LARGE, domains=8)
     engine.step(2)
     with Running(make_app(engine)[0]) as server, open_page(browser, server.url, width) as page:
         expect(page.locator("#heat-after image")).to_be_visible()
@@ -58,7 +58,16 @@ def test_the_keyboard_changes_the_theme_and_the_layer(browser):
 def test_a_placement_that_pays_is_offered(browser):
     engine = Engine()
     engine.step(8)
-    app, _ = make_app(engine, advise=lambda loads, setup: Advice({"home": [[len(loads)]]}, 1.4, 1.05))
+    app, _ = make_app(
+        engine,
+        advise=lambda loads, report: PlacementAdvice(
+            batches=len(loads),
+            modelled_imbalance_present=1.4,
+            modelled_imbalance_proposed=1.05,
+            pays=True,
+            placement={"home": [[len(loads)]]},
+        ),
+    )
     with Running(app) as server, open_page(browser, server.url) as page:
         expect(page.locator("#placement-text")).to_contain_text("from 1.400 to 1.050 (modelled)")
         with page.expect_download() as download:

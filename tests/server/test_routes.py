@@ -50,7 +50,7 @@ def test_the_recent_window_agrees_with_the_engines_totals():
 
 
 def test_imbalance_between_domains_stands_apart():
-    engine = Engine(ranks=4, experts=4, layers=(0,), slots=1, domain_size=2)
+    engine = Engine(ranks=4, experts=4, layers=(0,), slots=1, domains=2)
     engine.add([[100, 20, 20, 20]], [[[-1], [0], [-1], [-1]]], [[[0], [40], [0], [0]]])
     stats = ask(engine, "stats").json()
     assert (stats["imbalance_before"], stats["imbalance_between_domains"]) == (2.5, 1.5)
@@ -107,7 +107,11 @@ def follow(engine, steps, metrics=None):
 def test_the_window_is_bounded_and_the_totals_stay_exact(monkeypatch):
     monkeypatch.setattr(window, "MAX_BATCHES", 20)
     record = follow(Engine(), [10, 30, 10, 10])
-    assert (len(record.recent.batches), record.recent.sums.batches.max(), record.sums.batches.max()) == (20, 20, 60)
+    assert (len(record.recent.batches), record.recent.totals.batches.max(), record.report.totals.batches.max()) == (
+        20,
+        20,
+        60,
+    )
 
 
 def test_metrics_keep_a_name_as_text_and_have_nothing_per_expert():

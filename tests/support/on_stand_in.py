@@ -33,7 +33,7 @@ def _install(folder):
     gpu.torch_cuda.use_driver_memory()
 
     def bind_counting(bind, addresses, bank, *, rank, layer, **options):
-        fill, first_key = bind(addresses, bank, rank=rank, layer=layer, **options), layer * addresses.homes_per_rank
+        fill, first_key = bind(addresses, bank, rank=rank, layer=layer, **options), layer * addresses.standing
 
         def count(wanted, programs):
             missing = wanted.where(wanted + first_key * len(wanted) != bank.held, -1)
@@ -49,10 +49,10 @@ def _install(folder):
     def finish_and_report(finish, each):
         finish(each)
         report = {"launches": stand_in.launches, "asked": sum(asked), "missed": int(each.store.banks[0].missed.sum())}
-        (folder / f"rank-{each.group.rank}.json").write_text(json.dumps(report))
+        (folder / f"rank-{each.store.group.rank}.json").write_text(json.dumps(report))
 
     wrap(balancer, "bind_stream", bind_counting)
-    wrap(balancer.Balancer, "finish", finish_and_report)
+    wrap(balancer.Observer, "finish", finish_and_report)
 
 
 if FOLDER_VARIABLE in os.environ:

@@ -74,7 +74,7 @@ def microbatches(group):
             group, *setup, tokens[: group.size], seed, lambda *args: checkpoint(forward, *args, use_reentrant=False)
         )
     compare(group, *setup, (90, 20, 0, 41)[: group.size], 0, in_bfloat16, tolerance=0.03)
-    assert setup[2].recorder.read(0, wait=True)["borrowed"].sum(1).min() > 0
+    assert setup[2].recorder.report(None).totals.borrowed.sum(1).min() > 0
 
 
 @pytest.mark.parametrize("ranks", [2, 4])

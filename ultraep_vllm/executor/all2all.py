@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ultraep_vllm.runtime.config import MAX_SLOTS
 from ultraep_vllm.runtime.errors import BalancerError
-from ultraep_vllm.runtime.layout import Layout
+from ultraep_vllm.runtime.expert_map import Rows
 
 ALL_GATHER = "allgather_reducescatter"
 _TWO_SIDED = ("flashinfer_nvlink_two_sided", "flashinfer_all2allv")
@@ -17,21 +17,21 @@ BACKENDS = (ALL_GATHER, "deepep_high_throughput", "deepep_low_latency", "deepep_
 _NODE_RANKS = 8  # DeepEP's high-throughput mode has one set of kernels up to here, and another beyond
 
 
-def fitted(layout: Layout, backend: str | None, kernel: str, *, may_change_slots: bool) -> Layout:
-    """`layout`, or the same with the nearest number of slots that the all-to-all, if any, and the kernel take."""
-    counts = sorted(range(1, MAX_SLOTS + 1), key=lambda slots: (abs(slots - layout.slots), -slots))
-    allowed = [slots for slots in counts if _broken_limit(replace(layout, slots=slots), backend, kernel) is None]
-    if allowed and (may_change_slots or allowed[0] == layout.slots):
-        return replace(layout, slots=allowed[0])
+def fitted(sizes: Rows, backend: str | None, kernel: str, *, may_change_slots: bool) -> Rows:
+    """`sizes`, or the same with the nearest number of slots that the all-to-all, if any, and the kernel take."""
+    counts = sorted(range(1, MAX_SLOTS + 1), key=lambda slots: (abs(slots - sizes.slots), -slots))
+    allowed = [slots for slots in counts if _broken_limit(replace(sizes, slots=slots), backend, kernel) is None]
+    if allowed and (may_change_slots or allowed[0] == sizes.slots):
+        return replace(sizes, slots=allowed[0])
     other = f"use more ranks, another --moe-backend, or --all2all-backend {ALL_GATHER}"
     raise BalancerError(
-        f"{_broken_limit(layout, backend, kernel)}, and with slots each of the {layout.ranks} ranks has "
-        f"{layout.rows}: " + (f"set 'slots' to {allowed[0]}" if allowed else other)
+        f"{_broken_limit(sizes, backend, kernel)}, and with slots each of the {sizes.ranks} ranks has "
+        f"{sizes.per_rank}: " + (f"set 'slots' to {allowed[0]}" if allowed else other)
     )
 
 
-def _broken_limit(layout: Layout, backend: str | None, kernel: str) -> str | None:
-    rows, ranks = layout.rows, layout.ranks
+def _broken_limit(sizes: Rows, backend: str | None, kernel: str) -> str | None:
+    rows, ranks = sizes.per_rank, sizes.ranks
     if backend == "deepep_high_throughput" and ranks <= _NODE_RANKS and rows > 128:
         return f"{backend} takes at most 128 experts a rank"
     if backend == "deepep_high_throughput" and ranks > _NODE_RANKS and rows * _NODE_RANKS > 512:

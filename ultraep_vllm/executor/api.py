@@ -10,14 +10,13 @@ import vllm.plugins
 from vllm.logger import init_logger
 
 from ultraep_vllm.executor.choice import Choice
-from ultraep_vllm.executor.engine import READ_METHOD
+from ultraep_vllm.executor.engine import READ_METHOD, decode
 from ultraep_vllm.executor.seams import require, wrap
+from ultraep_vllm.executor.support import expert_parallel_ranks
+from ultraep_vllm.report import Report, Setup
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
-
-    from ultraep_server.snapshot import Snapshot
-
 logger = init_logger("vllm.ultraep")
 
 
@@ -64,18 +63,15 @@ class Endpoints:
                 polling.cancel()
                 self._engine = None  # vLLM shuts the engine down by dropping its references
 
-    async def _fetch(self, since: int) -> "Snapshot":
-        from ultraep_vllm.executor import snapshots
-
+    async def _fetch(self, since: int) -> Report:
         config, core = self._engine.vllm_config, self._engine.engine_core
-        choice = Choice.read(config.additional_config)
-        assert choice is not None
-        if choice.mode == "none":
-            return snapshots.without_balancer(config, choice)
+        if (choice := Choice.read(config.additional_config)) and choice.mode == "none":
+            name, device = str(config.model_config.served_model_name), config.device_config.device_type
+            setup = Setup(name, "none", device, expert_parallel_ranks(config), overridden=choice.config.overridden)
+            return Report.without_layers(setup)
         # All data-parallel engines take part in every batch and hold the same counters, so ask only one.
-        return snapshots.join(
-            config, choice, await core._call_utility_async(READ_METHOD, since, engine=core.core_engine)
-        )
+        answers = await core._call_utility_async(READ_METHOD, since, engine=core.core_engine)
+        return Report.of_stages([decode(answer) for answer in answers if answer])
 
     async def _log_stats(self, log_stats: Callable[[], Any]) -> None:
         await log_stats()

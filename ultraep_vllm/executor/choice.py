@@ -1,11 +1,11 @@
 """The user's choice of balancer. It travels to every process in vLLM's `additional_config`, as plain JSON."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, Self, get_args
+from typing import Any, Self, get_args
 
+from ultraep_vllm.report import Mode
 from ultraep_vllm.runtime.config import BalancerConfig
 
-Mode = Literal["ultraep", "observe", "none"]
 MODES = get_args(Mode)
 MODE_KEY, CONFIG_KEY = "moe_balancer", "moe_balancer_config"
 

@@ -4,16 +4,25 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+import msgspec
+import numpy as np
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from ultraep_vllm.executor.choice import Choice
 from ultraep_vllm.executor.seams import wrap
+from ultraep_vllm.report import Report
 
 READ_METHOD = "ultraep_report"
 
-# A pipeline stage's setup, and its counters in safetensors.
-StageReport = tuple[dict[str, Any], bytes]
+
+def encode(report: Report) -> bytes:
+    """vLLM carries only plain values from the engine to the API server."""
+    return msgspec.msgpack.encode(report, enc_hook=lambda array: (array.tobytes(), array.dtype.str, array.shape))
+
+
+def decode(content: bytes) -> Report:
+    return msgspec.msgpack.decode(content, type=Report, dec_hook=lambda _, of: np.frombuffer(*of[:2]).reshape(of[2]))
 
 
 def install() -> None:

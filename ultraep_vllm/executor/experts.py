@@ -14,7 +14,7 @@ from vllm.v1.worker.ubatching import dbo_current_ubatch_id
 from ultraep_vllm.executor.batch import mask_padding, padding_of, tokens_of_all_ranks
 from ultraep_vllm.executor.collectives import adopt_first_routing, sum_counts
 from ultraep_vllm.executor.seams import require, wrap
-from ultraep_vllm.runtime.balancer import Balancer, Spread
+from ultraep_vllm.runtime.balancer import Balancer, Observer, Spread
 from ultraep_vllm.runtime.errors import BalancerError
 
 
@@ -25,7 +25,7 @@ class BalancedRoutedExperts(RoutedExperts):
     """
 
     on_created: ClassVar[Callable[["BalancedRoutedExperts"], None]]
-    _banks: Sequence[Balancer] = ()
+    _banks: Sequence[Observer] = ()
 
     def __init__(self, layer_name: str, dtype: torch.dtype, moe_config: FusedMoEConfig, *args: Any, **kwargs: Any):
         require(moe_config, "require_decomposed_backend")
@@ -40,7 +40,7 @@ class BalancedRoutedExperts(RoutedExperts):
                 "be balanced: choose --moe-backend triton"
             )
 
-    def bind(self, banks: Sequence[Balancer], layer: int) -> None:
+    def bind(self, banks: Sequence[Observer], layer: int) -> None:
         kernel, parallel = self.quant_method.moe_kernel, self.moe_config.moe_parallel_config
         assert kernel is not None
         self._banks, self._layer = banks, layer
@@ -48,17 +48,17 @@ class BalancedRoutedExperts(RoutedExperts):
         self._is_spread = parallel.use_all2all_kernels and not self._is_gathered
         shares_tokens = get_tp_group().world_size > 1 and not parallel.is_sequence_parallel
         # In a spread batch each rank answers for its own pairs, so there the ranks need not agree.
-        self._must_agree = shares_tokens and not self._is_spread and banks[0].store is not None
+        self._must_agree = shares_tokens and not self._is_spread and isinstance(banks[0], Balancer)
         if self._is_gathered:
             wrap(kernel.prepare_finalize, "prepare", self._route_after_gather)
         if hasattr(kernel.fused_experts, "before_row"):
-            # This kernel takes one expert at a time, so the copy overlaps the home experts' work.
+            # This kernel takes one expert at a time, so the copy overlaps the standing rows' work.
             kernel.fused_experts.before_row = self._before_row
         else:
             wrap(kernel.fused_experts, "apply", self._apply_when_filled)
 
     @property
-    def _balancer(self) -> Balancer:
+    def _balancer(self) -> Observer:
         return self._banks[dbo_current_ubatch_id()]
 
     def forward_modular(
@@ -68,7 +68,7 @@ class BalancedRoutedExperts(RoutedExperts):
             return super().forward_modular(x, topk_weights, topk_ids, *args, **kwargs)
         balancer, config = self._balancer, self.moe_config
         tokens = tokens_of_all_ranks(topk_ids, config)
-        is_planned = tokens >= balancer.tuning.min_tokens
+        is_planned = tokens >= balancer.min_tokens
         if is_planned and self._must_agree:
             topk_ids, topk_weights = topk_ids.contiguous(), topk_weights.contiguous()
             adopt_first_routing(topk_ids, topk_weights)
@@ -88,7 +88,7 @@ class BalancedRoutedExperts(RoutedExperts):
         return x, scale, counts, self._balancer.route(self._layer, ids), weights
 
     def _before_row(self, row: int) -> None:
-        if row >= self._balancer.layout.homes:
+        if row >= self._balancer.router.recorder.map.rows.standing:
             self._balancer.wait_for_slots()
 
     def _apply_when_filled(self, apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -5,18 +5,17 @@ from functools import cached_property
 
 import torch
 from vllm.config import VllmConfig
-from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from ultraep_vllm.executor import all2all, weights
 from ultraep_vllm.executor.choice import Choice
 from ultraep_vllm.executor.experts import BalancedRoutedExperts
-from ultraep_vllm.executor.placement import read_placement
+from ultraep_vllm.executor.placement import placed_homes
 from ultraep_vllm.executor.seams import wrap
 from ultraep_vllm.executor.tensors import expert_tensors
 from ultraep_vllm.runtime.errors import BalancerError
+from ultraep_vllm.runtime.expert_map import ExpertMap, Layout, Rows, linear_homes
 from ultraep_vllm.runtime.group import Group
-from ultraep_vllm.runtime.layout import Layout
 from ultraep_vllm.runtime.start import find_domain_size
 from ultraep_vllm.runtime.store import ExpertStore
 
@@ -26,7 +25,6 @@ class Loading:
         self._config, self._choice, self._group = config, choice, group
         self.domain_size = find_domain_size(group, choice.config, moves=choice.mode == "ultraep")
         self.layers: list[BalancedRoutedExperts] = []
-        self.store: ExpertStore | None = None
         self._is_built = False
         self._addresses: dict[tuple[BalancedRoutedExperts, str], int] = {}  # of the parameters that are in the store
 
@@ -52,30 +50,32 @@ class Loading:
         self.layers.append(layer)
 
     @cached_property
-    def layout(self) -> Layout:
+    def map(self) -> ExpertMap:
         """Every rank asks for this once the model is built. Layers that are built later are left alone."""
         self._is_built = True
         if not self.layers:
             raise _not_hooked("any MoE layer")
         settings, parallel, moe = self._choice.config, self._config.parallel_config, self.layers[0].moe_config
-        layout = Layout.linear(moe.num_experts, self._group.size, settings.slots, max(parallel.num_ubatches, 1))
+        rows = Rows.for_experts(moe.num_experts, self._group.size, settings.slots, max(parallel.num_ubatches, 1))
         backend = parallel.all2all_backend if moe.moe_parallel_config.use_all2all_kernels else None
         # Layers can be quantized differently. A method that has no choice of kernel names none.
         kernels = {getattr(vars(layer.quant_method).get("experts_cls"), "__name__", "") for layer in self.layers}
         for kernel in sorted(kernels):
-            layout = all2all.fitted(layout, backend, kernel, may_change_slots=settings.slots is None)
+            rows = all2all.fitted(rows, backend, kernel, may_change_slots=settings.slots is None)
+        home = linear_homes(len(self.layers), moe.num_experts, rows.ranks)
         if settings.placement is not None:
-            stages = Group(get_pp_group().cpu_group, self._group.device)
-            counts = stages.gather(len(self.layers))
-            sizes = {"ranks": layout.ranks, "experts": layout.experts, "layers": sum(counts)}
-            homes = read_placement(settings.placement, self._config, **sizes).home
-            layout = layout.with_homes(homes[sum(counts[: stages.rank]) :][: len(self.layers)])
-        self._group.require_same(layout, "have different models or placement files: give all the same")
-        return layout
+            home = placed_homes(settings.placement, self._config, home)
+        self._group.require_same((rows, home.tolist()), "have different models or placement files: give all the same")
+        return ExpertMap(rows, Layout.of_homes(home, rows.ranks), self._group.device)
+
+    @cached_property
+    def store(self) -> ExpertStore:
+        """In mode `observe` it stays empty."""
+        return ExpertStore(self.map, self._group, self.domain_size)
 
     def check_every_layer_is_hooked(self, model: torch.nn.Module) -> None:
         found = {name: module for name, module in model.named_modules() if isinstance(module, RoutedExperts)}
-        shared = self.layers if self._choice.mode == "observe" else self.layers[: self._shared_count]
+        shared = self.layers if self._choice.mode == "observe" else self.layers[: len(self.store.tensors)]
         missed = [f"{name} ({type(layer).__name__})" for name, layer in found.items() if layer not in shared]
         if missed:
             raise _not_hooked(f"{len(missed)} of {len(found)} MoE layers, such as {missed[0]}")
@@ -91,19 +91,14 @@ class Loading:
                         "--moe-balancer"
                     )
 
-    @property
-    def _shared_count(self) -> int:
-        return len(self.store.rows) if self.store else 0
-
     def _share(self, process: Callable[[RoutedExperts], None], layer: BalancedRoutedExperts) -> None:
         """One layer at a time, so that only that layer's weights are ever held twice."""
-        number, layout = self.layers.index(layer), self.layout
-        if number != self._shared_count:
+        number = self.layers.index(layer)
+        if number != len(self.store.tensors):
             raise BalancerError(f"{layer.layer_name} was loaded twice or out of turn: use --load-format auto")
-        self.store = self.store or ExpertStore(layout, self._group, self.domain_size)
-        if layout.placed:
-            weights.move_homes(layer, layout, number)
-        weights.add_slots(layer, layout)
+        if self._choice.config.placement is not None:
+            weights.move_homes(layer, self.map.layout.home[number])
+        weights.add_slots(layer, self.map.rows)
         with weights.equal_activation_scales(layer):
             process(layer)
         self.store.add_layer(tensors := expert_tensors(layer, self._group))

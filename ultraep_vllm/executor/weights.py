@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from vllm.distributed import get_ep_group
@@ -11,8 +12,9 @@ from vllm.model_executor.layers.fused_moe import fused_moe
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from ultraep_vllm.executor.seams import require, wrap
+from ultraep_vllm.report import Counts
 from ultraep_vllm.runtime.errors import BalancerError
-from ultraep_vllm.runtime.layout import Layout
+from ultraep_vllm.runtime.expert_map import Rows, linear_homes
 from ultraep_vllm.runtime.store import row_bytes_of
 from ultraep_vllm.runtime.tuning import ExpertShape
 
@@ -48,31 +50,31 @@ def expert_shape(layer: RoutedExperts) -> ExpertShape:
     )
 
 
-def move_homes(layer: RoutedExperts, layout: Layout, number: int) -> None:
-    """Trade experts with the other ranks as the placement says. Done after loading, it works with every loader."""
-    group, homes = get_ep_group(), layout.home_in(number)
-    loaded = [homes[expert] for expert, rank in enumerate(layout.home) if rank == group.rank_in_group]
-    arriving = [layout.home[expert] for expert in layout.experts_of(group.rank_in_group, number)]
-    sent, received = ([ranks.count(rank) for rank in range(layout.ranks)] for ranks in (loaded, arriving))
-    order = sorted(range(len(loaded)), key=loaded.__getitem__)
+def move_homes(layer: RoutedExperts, home: Counts) -> None:
+    """Trade experts with the other ranks, so that each is at `home`. Done after loading, it works with every loader."""
+    group = get_ep_group()
+    loaded_on, rank = linear_homes(1, len(home), group.world_size)[0], group.rank_in_group
+    going, coming = home[loaded_on == rank], loaded_on[home == rank]
+    sent, received = (np.bincount(ranks, minlength=group.world_size).tolist() for ranks in (going, coming))
+    order = going.argsort(kind="stable").tolist()
     for tensor in loaded_tensors(layer):
         rows = row_bytes_of(tensor)
         dist.all_to_all_single(rows, rows[order], received, sent, group.device_group)
 
 
-def add_slots(layer: RoutedExperts, layout: Layout) -> None:
+def add_slots(layer: RoutedExperts, sizes: Rows) -> None:
     """Make vLLM see `ranks * rows` experts."""
     for tensor in loaded_tensors(layer):
         # Spare rows repeat a real expert, so that whatever vLLM derives from all rows stays as it was.
         rows = row_bytes_of(tensor)
-        rows = torch.cat([rows, rows[:1].expand(layout.rows - len(rows), -1)])
-        tensor.data = rows.view(tensor.dtype).view(layout.rows, *tensor.shape[1:])
+        rows = torch.cat([rows, rows[:1].expand(sizes.per_rank - len(rows), -1)])
+        tensor.data = rows.view(tensor.dtype).view(sizes.per_rank, *tensor.shape[1:])
     config = layer.moe_config
-    config.num_experts = layer.global_num_experts = layout.ranks * layout.rows
-    config.num_local_experts = layout.rows
+    config.num_experts = layer.global_num_experts = sizes.ranks * sizes.per_rank
+    config.num_local_experts = sizes.per_rank
     for owner in (layer, layer.quant_method):
         if "num_experts" in vars(owner):  # where some quantization methods note the local count
-            vars(owner)["num_experts"] = layout.rows
+            vars(owner)["num_experts"] = sizes.per_rank
     layer.update_expert_map()
 
 
@@ -88,11 +90,11 @@ def equal_activation_scales(layer: RoutedExperts) -> Iterator[None]:
         parallel.enable_eplb = False
 
 
-def keep_tuned_configs(layout: Layout) -> None:
+def keep_tuned_configs(sizes: Rows) -> None:
     """vLLM looks up its Triton tile sizes by the expert count: point it at the count without slots."""
 
     def without_slots(lookup: Callable[..., tuple[int, int]], *args: Any) -> tuple[int, int]:
         experts, width = lookup(*args)
-        return (layout.homes if experts == layout.rows else experts), width
+        return (sizes.standing if experts == sizes.per_rank else experts), width
 
     wrap(fused_moe, "_moe_config_shape", without_slots)

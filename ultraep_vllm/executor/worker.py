@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import safetensors.numpy
 import torch
 from vllm.distributed import get_ep_group, get_tp_group
 from vllm.logger import init_logger
@@ -14,11 +13,12 @@ from vllm.model_executor.models.utils import extract_layer_index
 from ultraep_vllm.executor import timing, weights
 from ultraep_vllm.executor.batch import batch_limits
 from ultraep_vllm.executor.choice import Choice
-from ultraep_vllm.executor.engine import READ_METHOD, StageReport
+from ultraep_vllm.executor.collectives import sum_counts
+from ultraep_vllm.executor.engine import READ_METHOD, encode
 from ultraep_vllm.executor.experts import override_experts
 from ultraep_vllm.executor.loading import Loading
 from ultraep_vllm.executor.seams import wrap
-from ultraep_vllm.runtime.balancer import Balancer
+from ultraep_vllm.runtime.balancer import Observer
 from ultraep_vllm.runtime.errors import BalancerError
 from ultraep_vllm.runtime.group import Group
 from ultraep_vllm.runtime.start import start_balancers, start_observers
@@ -52,9 +52,8 @@ def _refuse(method: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
 class WorkerBalancer:
     def __init__(self, worker: Any, choice: Choice) -> None:
         self._worker, self._choice = worker, choice
-        self._group = Group(get_ep_group().cpu_group, worker.device)
-        self._late_peers: set[int] = set()
-        self.banks: list[Balancer] = []
+        self._group = Group(get_ep_group().cpu_group, worker.device, sum_counts)
+        self.banks: list[Observer] = []
         _, largest_batch = batch_limits(worker.vllm_config)
         if (choice.config.min_tokens or 0) > largest_batch:
             raise BalancerError(
@@ -65,7 +64,7 @@ class WorkerBalancer:
 
     def build_and_lay_out(self, build: Callable[..., torch.nn.Module], *args: Any, **kwargs: Any) -> torch.nn.Module:
         model = build(*args, **kwargs)
-        self.loading.layout  # noqa: B018  (whatever is wrong with it shows before the weights load)
+        self.loading.map  # noqa: B018  (whatever is wrong with it shows before the weights load)
         return model
 
     def load_and_start(self, load: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -73,53 +72,56 @@ class WorkerBalancer:
         vllm_config, config, loading = self._worker.vllm_config, self._choice.config, self.loading
         loading.check_every_layer_is_hooked(self._worker.get_model())
         loading.check_weights_are_still_shared()
-        layout, layers = loading.layout, loading.layers
-        for layer in layers:
+        for layer in loading.layers:
             layer.check_takes_ids()
-        if loading.store is not None:
-            weights.keep_tuned_configs(layout)
-        self._shape = shape = self._measured_shape()
         max_tokens, largest_batch = batch_limits(vllm_config)
-        if loading.store is None:
-            self.banks = start_observers(
-                layout,
-                self._group,
-                shape,
-                config,
-                domain_size=loading.domain_size,
-                layers=len(layers),
-                max_tokens=max_tokens,
-            )
+        if self._choice.mode == "observe":
+            shape = self._measured_shape()
+            self.banks = start_observers(loading.map, self._group, shape, config, max_tokens, loading.domain_size)
         else:
-            self.banks = start_balancers(loading.store, shape, config, max_tokens=max_tokens)
-        for number, layer in enumerate(layers):
+            weights.keep_tuned_configs(loading.map.rows)
+            shape = self._measured_shape()
+            self.banks = start_balancers(loading.store, shape, config, max_tokens)
+        for number, layer in enumerate(loading.layers):
             layer.bind(self.banks, number)
+        self._recorder = self.banks[0].router.recorder
+        name, numbers = (
+            vllm_config.model_config.served_model_name,
+            [extract_layer_index(each.layer_name) for each in loading.layers],
+        )
+        self._setup = setup = self._recorder.setup(str(name), self._choice.mode, shape, numbers, config.overridden)
         if self._group.rank == 0:
-            tuning = self.banks[0].tuning
             logger.info(
                 "UltraEP self-check passed. Mode %s: %d MoE layers, %d ranks in domains of %d, %d slots a rank, "
                 "copy cost %d, batches of %d tokens or more are planned.",
-                *(self._choice.mode, len(layers), layout.ranks, tuning.domain_size, layout.slots),
-                *(tuning.copy_cost, tuning.min_tokens),
+                *(
+                    setup.mode,
+                    len(numbers),
+                    setup.ranks,
+                    loading.domain_size,
+                    setup.slots,
+                    setup.copy_cost,
+                    setup.min_tokens,
+                ),
             )
-            if tuning.min_tokens > largest_batch:
+            if setup.min_tokens > largest_batch:
                 logger.warning(
                     "UltraEP will plan no batch: on this machine that pays from %d tokens, and a batch has at most %d. "
                     "Raise --max-num-batched-tokens, or set 'min_tokens' in --moe-balancer-config.",
-                    *(tuning.min_tokens, largest_batch),
+                    *(setup.min_tokens, largest_batch),
                 )
 
     def _measured_shape(self) -> ExpertShape:
         """That of the layer with the most work."""
-        config, layout = self._choice.config, self.loading.layout
+        config, experts = self._choice.config, self.loading.map
         shapes = {layer: weights.expert_shape(layer) for layer in self.loading.layers}
         layer = max(shapes, key=lambda layer: (shapes[layer].top_k, shapes[layer].nbytes))
         if config.copy_cost is not None and config.min_tokens is not None:
             return shapes[layer]
         ids_of = []
-        for rank in range(layout.ranks):
-            first = layout.home.index(rank) if self.loading.store is None else rank * layout.rows
-            ids_of.append(range(first, first + layout.home.count(rank)))
+        for rank, held in enumerate(experts.layout.expert[0]):
+            first = int(held[0]) if self._choice.mode == "observe" else rank * experts.rows.per_rank
+            ids_of.append(range(first, first + int((held >= 0).sum())))
         measured = timing.load_seconds(layer, self._worker.vllm_config, self._group, ids_of)
         # A rank that could not tell takes the others' figure, and not that of a plain matrix product.
         return replace(shapes[layer], load_seconds=min(filter(None, self._group.gather(measured)), default=None))
@@ -133,29 +135,14 @@ class WorkerBalancer:
     def warm_up_and_forget(self, warm_up: Callable[[], Any]) -> Any:
         result = warm_up()
         for balancer in self.banks:
-            balancer.forget()
+            balancer.router.forget()
         return result
 
-    def report(self, since: int, wait: bool) -> StageReport | None:
-        """All ranks of a pipeline stage hold the same counters, so one answers."""
-        for peer in set().union(*(bank.late_peers() for bank in self.banks)) - self._late_peers:
-            self._late_peers.add(peer)
-            logger.warning("UltraEP: rank %d did not relay a replica in time, so its home sent it. Said once.", peer)
+    def report(self, since: int, is_idle: bool) -> bytes | None:
+        """All ranks of a pipeline stage hold the same counters, so one answers. A busy GPU is never waited for."""
+        for bank in self.loading.store.banks if is_idle else ():
+            for peer in set(bank.missed.nonzero()[:, 0].tolist()):
+                logger.warning_once("UltraEP: rank %d did not relay a replica in time, so its home sent it.", peer)
         if get_tp_group().rank_in_group != 0:
             return None
-        layout, tuning = self.loading.layout, self.banks[0].tuning
-        setup = {
-            "ranks": layout.ranks,
-            "slots": layout.slots,
-            "experts": layout.experts,
-            "top_k": self._shape.top_k,
-            "layers": [extract_layer_index(layer.layer_name) for layer in self.loading.layers],
-            "home": layout.home,
-            "layer_homes": layout.placed or (),
-            "domain_size": tuning.domain_size,
-            "expert_bytes": self._shape.nbytes,
-            "copy_cost": tuning.copy_cost,
-            "load_seconds": tuning.load_seconds,
-            "min_tokens": tuning.min_tokens,
-        }
-        return setup, safetensors.numpy.save(self.banks[0].recorder.read(since, wait=wait))
+        return encode(self._recorder.report(self._setup, since, wait=is_idle or self._group.device.type == "cpu"))

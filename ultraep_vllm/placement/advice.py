@@ -21,51 +21,30 @@ class Advice:
     placement: Placement  # chosen from all the steps
     imbalance_present: float
     imbalance_proposed: float
-    saving: float  # the share of the experts' time, waits for copies included; negative for a loss
-    judged_steps: int
-
-    @property
-    def pays(self) -> bool:
-        return self.saving >= MIN_SAVING
+    pays: bool  # in the experts' time, waits for copies included
 
 
 def advise(
-    loads: NDArray[np.integer],
-    home: NDArray[np.integer],
-    *,
-    ranks: int,
-    slots: int,
-    domain_size: int,
-    copy_cost: int = 0,
-    prefetch: bool = True,
-    groups: int | None = None,
-    model: str | None = None,
+    loads: NDArray[np.integer], home: NDArray[np.integer], cluster: Cluster, model: str | None = None
 ) -> Advice | None:
     """Compare the present `home` [layers, experts] with new homes, on `loads` [steps, layers, experts], oldest first.
 
     The new homes are chosen from the older half and judged on the newer. None if under `MIN_STEPS` steps have load.
     """
-    cluster = Cluster(ranks, slots, domain_size, copy_cost, prefetch)
     counts = loads[loads.any((1, 2))].astype(np.int32, copy=False)
     if len(counts) < MIN_STEPS:
         return None
-    older, newer = np.array_split(counts, 2)
-    average = MovingAverage(*home.shape)
-    average.add(older)
-    trial = choose_homes(average.load, ranks=ranks, domain_size=domain_size, groups=groups)
+    (older, newer), average, proposals = np.array_split(counts, 2), MovingAverage(*home.shape), []
+    for half in (older, newer):
+        average.add(half)
+        proposals.append(choose_homes(average.load, ranks=cluster.ranks, domain_size=cluster.domain_size))
 
     def judge(homes: NDArray[np.integer]) -> tuple[float, float]:
         simulation = Simulation(cluster, homes)
-        outcomes = []
-        simulation.remember(older)
-        for run in np.array_split(newer, min(len(newer), _MOST_JUDGED)):
-            outcomes.append(simulation.run(run[:1]))
-            simulation.remember(run[1:])
-        imbalance = np.concatenate([outcome.imbalance for outcome in outcomes])
-        return float(imbalance[imbalance > 0].mean()), sum(float(outcome.time(copy_cost).sum()) for outcome in outcomes)
+        simulation.run(older[-2:])  # so that its prefetch has begun
+        outcome = simulation.run(newer[:: -(-len(newer) // _MOST_JUDGED)])
+        return float(outcome.imbalance[outcome.imbalance > 0].mean()), outcome.time(cluster.costs)
 
-    (present, present_time), (proposed, proposed_time) = judge(home), judge(trial)
-    average.add(newer)
-    final = choose_homes(average.load, ranks=ranks, domain_size=domain_size, groups=groups)
-    placement = Placement(tuple(map(tuple, final.tolist())), ranks, domain_size, model)
-    return Advice(placement, present, proposed, 1 - proposed_time / present_time, min(len(newer), _MOST_JUDGED))
+    (present, present_time), (proposed, proposed_time) = judge(home), judge(proposals[0])
+    placement = Placement(tuple(map(tuple, proposals[1].tolist())), cluster.ranks, cluster.domain_size, model)
+    return Advice(placement, present, proposed, proposed_time <= present_time * (1 - MIN_SAVING))

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ultraep_vllm.placement.packing import Floats, Indices, deal, improve
+from ultraep_vllm.runtime.expert_map import linear_homes
 
 
 class MovingAverage:
@@ -23,15 +24,11 @@ class MovingAverage:
         return self._sum / max(self.steps * (self.steps + 1) // 2, 1)
 
 
-def linear_homes(layers: int, experts: int, ranks: int) -> Indices:
-    """vLLM's default, [layers, experts]: consecutive experts share a rank."""
-    return np.tile(np.repeat(np.arange(ranks), np.diff(_rank_bounds(experts, ranks))), (layers, 1))
-
-
 def choose_homes(load: Floats, *, ranks: int, domain_size: int, groups: int | None = None) -> Indices:
     """Each expert's rank for `load` [layers, experts]. Each of `groups` runs of experts stays within one domain."""
     layers, experts = load.shape
-    rank_bounds = _rank_bounds(experts, ranks)
+    linear = linear_homes(layers, experts, ranks)
+    rank_bounds = np.searchsorted(linear[0], np.arange(ranks + 1))
     domain_bounds = rank_bounds[::domain_size]
     group_size = 1 if groups is None else _group_size(experts, groups, domain_bounds)
 
@@ -43,29 +40,14 @@ def choose_homes(load: Floats, *, ranks: int, domain_size: int, groups: int | No
         domain[:] = np.take_along_axis(domain, _pack(np.take_along_axis(load, domain, 1), bounds - bounds[0]), 1)
 
     home = np.empty_like(order)
-    np.put_along_axis(home, order, linear_homes(layers, experts, ranks), 1)
+    np.put_along_axis(home, order, linear, 1)
     return home
-
-
-def sum_by_rank(load: NDArray[np.number], rank: NDArray[np.integer], ranks: int) -> Floats:
-    """Sums the last axis of `load` into `ranks` bins. `rank` broadcasts to `load`."""
-    rows = np.arange(np.prod(load.shape[:-1])).reshape(*load.shape[:-1], 1)
-    sums = np.bincount((rows * ranks + rank).ravel(), load.ravel(), rows.size * ranks)
-    return sums.astype(np.float64, copy=False).reshape(*load.shape[:-1], ranks)
 
 
 def _pack(weight: Floats, bounds: Indices) -> Indices:
     members = deal(weight, bounds)
     improve(members, weight, np.tile(np.arange(weight.shape[1]), (len(weight), 1)), bounds)
     return members
-
-
-def _rank_bounds(experts: int, ranks: int) -> Indices:
-    """The first ranks take the remainder, as in vLLM."""
-    if experts < ranks:
-        raise ValueError(f"{experts} experts cannot be spread over {ranks} ranks: use at most {experts} ranks")
-    rank = np.arange(ranks + 1, dtype=np.int64)
-    return np.asarray(rank * (experts // ranks) + np.minimum(rank, experts % ranks))
 
 
 def _group_size(experts: int, groups: int, domain_bounds: Indices) -> int:

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from ultraep_vllm.placement.simulation import Cluster
-from ultraep_vllm.runtime.layout import default_slots
+from ultraep_vllm.runtime.expert_map import default_slots
 from ultraep_vllm.traces import Trace, add_trace_arguments
 
 
@@ -16,7 +16,7 @@ def add_cluster_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--groups", type=int, help="keep each of this many groups of experts (n_group) in one domain")
 
 
-def cluster_for(trace: Trace, args: argparse.Namespace, slots: int | None = None, copy_cost: int = 0) -> Cluster:
+def cluster_for(trace: Trace, args: argparse.Namespace, slots: int | None = None) -> Cluster:
     recording = trace.recording
     ranks = recording.ranks if args.ranks is None else args.ranks
     if ranks is None:
@@ -29,7 +29,7 @@ def cluster_for(trace: Trace, args: argparse.Namespace, slots: int | None = None
     domain_size = args.domain_size
     if domain_size is None:
         domain_size = recording.domain_size if as_recorded and recording.domain_size else ranks
-    return Cluster(ranks, slots, min(domain_size, ranks), copy_cost, recording.prefetch)
+    return Cluster(ranks, slots, min(domain_size, ranks), prefetch=recording.prefetch)
 
 
 def check_output(path: Path, trace: Path) -> None:

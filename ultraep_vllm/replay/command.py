@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from ultraep_vllm.placement.homes import linear_homes
-from ultraep_vllm.placement.simulation import Counts
+from ultraep_vllm.hardware import GPUS, MODELS
 from ultraep_vllm.replay import policies, table
 from ultraep_vllm.replay.arguments import add_cluster_arguments, check_output, cluster_for
-from ultraep_vllm.replay.figures import Costs, figures
-from ultraep_vllm.replay.hardware import GPUS, MODELS
+from ultraep_vllm.replay.figures import figures
+from ultraep_vllm.report import Table
+from ultraep_vllm.runtime.costs import Costs
+from ultraep_vllm.runtime.expert_map import linear_homes
 from ultraep_vllm.traces import Trace, read_trace
 
 _MOST_TOKENS = 2**24
@@ -42,16 +43,15 @@ def run(args: argparse.Namespace) -> None:
     recording, gpu = trace.recording, GPUS[gpu_name]
     if model and model.experts != trace.experts:
         raise ValueError(f"{args.model} has {model.experts} experts a layer, but the trace has {trace.experts}")
-    cluster = cluster_for(trace, args, args.slots, gpu.copy_cost(model) if model else recording.copy_cost or 0)
-    cluster = cluster if args.copy_cost is None else replace(cluster, copy_cost=args.copy_cost)
-    known = model or recording
-    costs = Costs(cluster, known.expert_bytes, known.top_k, model, gpu)
+    costs = Costs.modelled(model, gpu) if model else Costs(recording.copy_cost or 0)
+    costs = costs if args.copy_cost is None else replace(costs, copy=args.copy_cost)
+    cluster, known = replace(cluster_for(trace, args, args.slots), costs=costs), model or recording
 
     home = linear_homes(len(trace.layers), trace.experts, cluster.ranks)
     if recording.home is not None and recording.ranks == cluster.ranks:
         home[:] = recording.home
     with tqdm(total=trace.steps, unit="step", delay=2, mininterval=2, leave=False) as progress:
-        steps = _scaled(trace, args.tokens, costs.top_k)
+        steps = _scaled(trace, args.tokens, known.top_k)
         summaries, slots = policies.compare(steps, cluster, home, args.groups, progress.update)
     if trace.steps < _FEW_STEPS:
         trace.notes.append(
@@ -61,12 +61,13 @@ def run(args: argparse.Namespace) -> None:
         "steps": trace.steps,
         "layers": len(trace.layers),
         "experts": trace.experts,
-        **{name: getattr(cluster, name) for name in ("ranks", "domain_size", "slots", "copy_cost")},
+        **{name: getattr(cluster, name) for name in ("ranks", "domain_size", "slots")},
+        "copy_cost": costs.copy,
         "model": args.model,
         "gpu": model and gpu_name,
         "recommended_slots": slots,
         "notes": trace.notes,
-        "policies": {name: figures(name, summaries, costs) for name in summaries},
+        "policies": {name: figures(name, summaries, cluster, known, trace.experts) for name in summaries},
     }
     print(json.dumps(result, indent=2) if args.json else table.as_text(result))
     if args.html:
@@ -76,7 +77,7 @@ def run(args: argparse.Namespace) -> None:
         args.html.write_text(as_html(title, result, summaries, trace.layers), "utf-8", "replace")
 
 
-def _scaled(trace: Trace, tokens: int | None, top_k: int | None) -> Iterator[Counts]:
+def _scaled(trace: Trace, tokens: int | None, top_k: int | None) -> Iterator[Table]:
     if tokens is None:
         yield from trace.chunks()
         return

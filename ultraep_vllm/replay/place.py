@@ -5,8 +5,10 @@ import sys
 from pathlib import Path
 
 from ultraep_vllm.placement import Placement
-from ultraep_vllm.placement.homes import MovingAverage, choose_homes, linear_homes, sum_by_rank
+from ultraep_vllm.placement.homes import MovingAverage, choose_homes
 from ultraep_vllm.replay.arguments import add_cluster_arguments, check_output, cluster_for
+from ultraep_vllm.report import sum_into
+from ultraep_vllm.runtime.expert_map import linear_homes
 from ultraep_vllm.traces import read_trace
 
 
@@ -33,6 +35,6 @@ def run(args: argparse.Namespace) -> None:
     linear = linear_homes(len(home), trace.experts, cluster.ranks)
     for name, size in (("domains", cluster.domain_size), ("ranks", 1)):
         if size < cluster.ranks:
-            loads_of = (sum_by_rank(average.load, homes // size, cluster.ranks // size) for homes in (linear, home))
+            loads_of = (sum_into(cluster.ranks // size, homes // size, average.load) for homes in (linear, home))
             before, after = ((load.max(1) / load.mean(1).clip(1e-9)).mean() for load in loads_of)
             print(f"Imbalance of their average between {name}: {before:.3f} -> {after:.3f}", file=sys.stderr)

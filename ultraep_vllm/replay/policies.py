@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ultraep_vllm.placement.eplb import place_replicas
-from ultraep_vllm.placement.homes import MovingAverage, choose_homes, sum_by_rank
-from ultraep_vllm.placement.simulation import Cluster, Counts, Outcome, Simulation
+from ultraep_vllm.placement.homes import MovingAverage, choose_homes
+from ultraep_vllm.placement.simulation import Cluster, Outcome, Simulation
+from ultraep_vllm.report import Table, sum_into
+from ultraep_vllm.runtime.expert_map import Layout
 
 NAMES = {"none": "no balancing", "eplb": "EPLB", "ultraep": "per-batch quotas", "placement": "placement and quotas"}
 REARRANGE_EVERY = 128  # steps; before that, after steps 1, 2, 4 and so on
@@ -65,10 +67,10 @@ class Eplb:
         self._rank = np.repeat(np.arange(self._ranks), self._rows)
         self._moved = (self._holds() & ~before).sum((1, 2))
 
-    def run(self, loads: Counts) -> Outcome:
-        shares = loads / sum_by_rank(np.ones(self._expert.shape), self._expert, self._experts)
+    def run(self, loads: Table) -> Outcome:
+        shares = loads / sum_into(self._experts, self._expert, np.ones(self._expert.shape))
         physical = np.take_along_axis(shares, self._expert[None], 2)
-        outcome = Outcome.without_copies(sum_by_rank(physical, self._rank, self._ranks))
+        outcome = Outcome.without_copies(sum_into(self._ranks, self._rank, physical))
         outcome.copies[0], self._moved = self._moved, self._moved * 0
         return outcome
 
@@ -79,7 +81,7 @@ class Eplb:
 
 
 def compare(
-    chunks: Iterable[Counts],
+    chunks: Iterable[Table],
     cluster: Cluster,
     home: NDArray[np.integer],
     groups: int | None,
@@ -89,20 +91,19 @@ def compare(
     summaries = {name: Summary(len(home), cluster.ranks) for name in NAMES}
     average, eplb = MovingAverage(*home.shape), Eplb(cluster, home, groups)
     quotas, placed = Simulation(cluster, home), Simulation(cluster, home)
-    policies: dict[str, Callable[[Counts], Outcome]] = {
+    policies: dict[str, Callable[[Table], Outcome]] = {
         "ultraep": quotas.run,
         "placement": placed.run,
         "eplb": eplb.run,
-        "none": lambda loads: Outcome.without_copies(sum_by_rank(loads, home, cluster.ranks)),
+        "none": lambda loads: Outcome.without_copies(sum_into(cluster.ranks, home, loads)),
     }
     latest = np.zeros((0, *home.shape), np.int32)
     with ThreadPoolExecutor(2) as pool:
         for loads in _cut_at_rearrangements(chunks):
             if _is_rearrangement(average.steps):
                 eplb.rearrange(average.load)
-                placed.move_in(
-                    choose_homes(average.load, ranks=cluster.ranks, domain_size=cluster.domain_size, groups=groups)
-                )
+                homes = choose_homes(average.load, ranks=cluster.ranks, domain_size=cluster.domain_size, groups=groups)
+                placed.map.publish(Layout.of_homes(homes, cluster.ranks).expert)
             for name, outcome in {name: pool.submit(run, loads) for name, run in policies.items()}.items():
                 summaries[name].add(outcome.result())
             average.add(loads)
@@ -111,11 +112,10 @@ def compare(
     return summaries, _recommended_slots(latest, cluster, home)
 
 
-def _recommended_slots(loads: Counts, cluster: Cluster, home: NDArray[np.integer]) -> int:
+def _recommended_slots(loads: Table, cluster: Cluster, home: NDArray[np.integer]) -> int:
     """The fewest that are about as quick as any, on the last steps."""
     times = {
-        slots: Simulation(replace(cluster, slots=slots), home).run(loads).time(cluster.copy_cost).sum()
-        for slots in _SLOT_CHOICES
+        slots: Simulation(replace(cluster, slots=slots), home).run(loads).time(cluster.costs) for slots in _SLOT_CHOICES
     }
     return next(slots for slots, time in times.items() if time <= min(times.values()) * _GOOD_ENOUGH)
 
@@ -124,7 +124,7 @@ def _is_rearrangement(step: int) -> bool:
     return step > 0 and (step % REARRANGE_EVERY == 0 or step & (step - 1) == 0)
 
 
-def _cut_at_rearrangements(chunks: Iterable[Counts]) -> Iterator[Counts]:
+def _cut_at_rearrangements(chunks: Iterable[Table]) -> Iterator[Table]:
     first = 0
     for loads in chunks:
         yield from np.split(loads, [at for at in range(1, len(loads)) if _is_rearrangement(first + at)])

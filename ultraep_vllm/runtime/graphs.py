@@ -11,16 +11,16 @@ from typing import Any
 
 import torch
 
-from ultraep_vllm.runtime.balancer import Balancer
+from ultraep_vllm.runtime.balancer import Observer
 
-# Each balancer, and whether it had a batch to record when the present capture began.
-_watched = weakref.WeakKeyDictionary[Balancer, bool]()
-_planned_in = weakref.WeakKeyDictionary[torch.cuda.CUDAGraph, list[Balancer]]()
+# For each balancer, its router's `is_planned`: from before the present capture, and of the layers in each graph.
+_watched = weakref.WeakKeyDictionary[Observer, dict[int, bool]]()
+_captured = weakref.WeakKeyDictionary[torch.cuda.CUDAGraph, dict[Observer, dict[int, bool]]]()
 
 
-def watch_graphs(balancer: Balancer) -> None:
+def watch_graphs(balancer: Observer) -> None:
     _hook(torch.cuda.CUDAGraph)
-    _watched[balancer] = False
+    _watched[balancer] = {}
 
 
 @functools.cache
@@ -40,18 +40,19 @@ def _after(hook: Callable[[Any], None], method: Callable[..., Any]) -> Callable[
 
 def _before_capture(graph: torch.cuda.CUDAGraph) -> None:
     for balancer in _watched:
-        balancer.wait_for_slots()  # a capture may not wait for an event from outside it
-        _watched[balancer], balancer.is_unrecorded = balancer.is_unrecorded, False
+        balancer.wait_for_slots()  # a capture may not wait for an event from outside it,
+        balancer.router.recorder.settle()  # nor may another thread wait for the device meanwhile
+        _watched[balancer], balancer.router.is_planned = balancer.router.is_planned, {}
 
 
 def _before_end(graph: torch.cuda.CUDAGraph) -> None:
-    _planned_in[graph] = [balancer for balancer in _watched if balancer.is_unrecorded]
-    for balancer, was_unrecorded in _watched.items():
+    _captured[graph] = {balancer: balancer.router.is_planned for balancer in _watched if balancer.router.is_planned}
+    for balancer, earlier in _watched.items():
         balancer.wait_for_slots()  # a capture must end with its side stream joined
-        balancer.is_unrecorded = was_unrecorded
+        balancer.router.is_planned = earlier
 
 
 def _before_replay(graph: torch.cuda.CUDAGraph) -> None:
-    for balancer in _planned_in.get(graph, ()):
+    for balancer, is_planned in _captured.get(graph, {}).items():
         balancer.wait_for_slots()  # the graph's copies know nothing of one that is still running
-        balancer.is_unrecorded = True
+        balancer.router.is_planned |= is_planned

@@ -1,6 +1,6 @@
 """The ranks that balance together, and how they agree at start."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -10,14 +10,21 @@ import torch.distributed as dist
 from ultraep_vllm.runtime.errors import BalancerError
 
 T = TypeVar("T")
+AllReduce = Callable[[torch.Tensor, torch.Tensor], object]  # sets its second tensor to all ranks' sum of its first
+
+
+def all_reduce_over(group: dist.ProcessGroup) -> AllReduce:
+    return lambda own, summed: dist.all_reduce(summed.copy_(own), group=group)
 
 
 class Group:
-    """An expert-parallel group. `control` is a gloo group, used only at start; its timeout bounds every wait here."""
+    """An expert-parallel group. `control` is a gloo group, used only at start; its timeout bounds every wait here.
 
-    def __init__(self, control: dist.ProcessGroup, device: torch.device) -> None:
-        self.control = control
-        self.device = device
+    `add_up` works on the device, in stream order. By default it goes through `control`.
+    """
+
+    def __init__(self, control: dist.ProcessGroup, device: torch.device, add_up: AllReduce | None = None) -> None:
+        self.control, self.device, self.add_up = control, device, add_up or all_reduce_over(control)
         self.rank: int = dist.get_rank(control)
         self.size: int = dist.get_world_size(control)
 
@@ -34,6 +41,10 @@ class Group:
 
     def barrier(self) -> None:
         self.gather(None)
+
+    def fence(self) -> None:
+        """No rank's later work starts before every rank's earlier work is done. The host need not wait."""
+        self.add_up(*torch.zeros(2, 1, dtype=torch.int32, device=self.device))
 
     @contextmanager
     def together(self) -> Iterator[None]:

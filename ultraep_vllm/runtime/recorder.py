@@ -1,110 +1,129 @@
-"""Counters that stay on the device, and a way to read them that never waits for a step."""
+"""Counters and predictions. A thread makes them from each batch's tables, so no step waits for them."""
 
+import threading
+from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from ultraep_kernels.backend import Backend
-from ultraep_kernels.record import FIELDS, IMBALANCE_UNIT, Ledger, bind_record
-from ultraep_vllm.runtime.layout import Layout
-from ultraep_vllm.runtime.routing import Router
+from ultraep_kernels import Plan
+from ultraep_kernels.planner import bind_plan
+from ultraep_vllm.report import Batches, Mode, Report, Setup, Table, Totals, joined, sum_into
+from ultraep_vllm.runtime.expert_map import ExpertMap, Layout
+from ultraep_vllm.runtime.tuning import ExpertShape, Tuning
 
-RECENT_BYTES = 4 * 2**20  # small enough that a GPU copies it to the host in about 0.2 ms
+RECENT_BYTES = 4 * 2**20  # what one report can carry
 _FEWEST_BATCHES, _MOST_BATCHES = 8, 256
 
-Reading = dict[str, NDArray[Any]]
+
+@dataclass(frozen=True)
+class Routed:
+    """One batch, as the device left it. Slots go by the position that they copy, or -1."""
+
+    layout: Layout
+    load: Table  # [layers, positions]; none in a layer that was not planned
+    source: Table  # [layers, ranks, slots]
+    quota: Table  # [layers, ranks, slots]
+    prefetched: Table  # [layers, ranks, slots]
 
 
-class HostMirror:
-    """Host copies of device tensors, taken in stream order so that they show whole steps."""
-
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._tensors = tensors
-        self._on_gpu = tensors[0].is_cuda
-        self._staging = [tensor.cpu().pin_memory() for tensor in tensors] if self._on_gpu else tensors
-        self._latest = [tensor.numpy().copy() if self._on_gpu else tensor.numpy() for tensor in self._staging]
-        self._copied: torch.cuda.Event | None = None
-
-    def read(self, *, wait: bool) -> list[NDArray[Any]]:
-        """On a GPU, unless `wait` is set, this returns the copy that the previous call started."""
-        if not self._on_gpu:
-            return self._latest
-        if not wait and self._copied is not None:
-            if not self._copied.query():
-                return self._latest
-            self._keep()
-        for staged, tensor in zip(self._staging, self._tensors, strict=True):
-            staged.copy_(tensor, non_blocking=True)
-        self._copied = torch.cuda.current_stream().record_event()
-        if wait:
-            self._copied.synchronize()
-            self._keep()
-        return self._latest
-
-    def _keep(self) -> None:
-        for latest, staged in zip(self._latest, self._staging, strict=True):
-            np.copyto(latest, staged.numpy())
+@dataclass(frozen=True)
+class Recorded:
+    batch: Batches
+    layout: Layout
+    predicted: Table  # [layers, ranks, slots]: the positions to prefetch, in that layout
 
 
 class Recorder:
-    def __init__(self, layout: Layout, layers: int, device: torch.device, backend: Backend | None) -> None:
-        batch_bytes = 4 * layers * (layout.positions + 3 * layout.ranks * layout.slots)
-        self.capacity = min(max(RECENT_BYTES // batch_bytes, _FEWEST_BATCHES), _MOST_BATCHES)
-        self._layout = layout
-        self._layer, self._position = np.arange(layers)[:, None], layout.position_table(layers)
-        self._expert = np.full((layers, layout.positions + 1), -1, np.int32)  # the last column keeps -1 as -1
-        self._expert[self._layer, self._position] = np.arange(layout.experts)
-        self._backend = backend
-        self._ledger = ledger = Ledger((layers, layout.ranks, layout.homes, layout.slots), self.capacity + 1, device)
-        self.outlook = ledger.outlook
-        self.skipped = ledger.sums.new_zeros(layers, 1)  # each layer's batches that were too small to plan
-        self._mirror = HostMirror([ledger.sums, ledger.recent, ledger.progress, self.skipped])
+    def __init__(self, experts: ExpertMap, tuning: Tuning, *, prefetch: bool) -> None:
+        self.map, self.tuning, self.prefetch, rows = experts, tuning, prefetch, experts.rows
+        self._none = Batches.none(experts.layers, rows.ranks, rows.standing + rows.slots, rows.slots)
+        batch_bytes = 4 * experts.layers * rows.ranks * (2 * rows.standing + 3 * rows.slots + 2)
+        self.recent = deque[Batches](maxlen=min(max(RECENT_BYTES // batch_bytes, _FEWEST_BATCHES), _MOST_BATCHES))
+        self._thread, self._lock = ThreadPoolExecutor(1, "ultraep-recorder"), threading.Lock()
+        self._plan = Plan.empty(rows.ranks, rows.slots)
+        self._planner = bind_plan(rows.positions, self._plan, tuning.costs.planner_copy, tuning.domain_size)
+        self.reset()
 
-    def bind(self, router: Router) -> Callable[[], None]:
-        """Returns a function that records, as one batch, the layers that `router` has planned since its last call."""
-        return bind_record(router.load, router.plans, router.predicted.slot_expert, self._ledger, self._backend)
-
-    def count_skipped(self, layer: int) -> None:
-        """For a balancer that launches no kernel to count it. Only the first layer's count is reported."""
-        if layer == 0:
-            with torch.inference_mode():
-                self.skipped[0].add_(1)
-
-    @torch.inference_mode()
     def reset(self) -> None:
-        for tensor in (self._ledger.sums, self._ledger.progress, self._ledger.history, self.skipped):
-            tensor.zero_()
+        self.settle()
+        self.recent.clear()
+        self.skipped_small, self._count, self._totals = 0, 0, self._totals_of(self._none)
+        self._history = np.zeros((self.map.layers, self.map.experts), np.int64)  # a moving average of the load
 
-    @torch.inference_mode()
-    def read(self, since: int, *, wait: bool) -> Reading:
-        """The totals, and the batches from number `since` on that are still kept. Call it between two steps.
+    def submit(self, fetch: Callable[[], Routed]) -> "Future[Recorded]":
+        """Record a batch, once `fetch` has waited for its tables, and predict from it."""
+        return self._thread.submit(lambda: self._record(fetch()))
 
-        Experts go by their ids here. Totals have a first axis of layers; `recent_*` have batches, then layers.
-        """
-        layout = self._layout
-        sums, recent, progress, skipped = self._mirror.read(wait=wait)
-        fields, load, shed, borrowed = np.split(sums, np.cumsum([len(FIELDS), layout.positions, layout.positions]), 1)
-        reading: Reading = dict(zip(FIELDS, fields.T, strict=True))
-        for name in ("imbalance_before", "imbalance_planned"):
-            reading[name] = reading[name] / IMBALANCE_UNIT
+    def settle(self) -> None:
+        """Wait until every batch so far is recorded."""
+        self._thread.submit(int).result()
 
-        end = int(progress[0])
-        first = min(max(since, end - self.capacity, 0), end)
-        rows = recent[:, np.arange(first, end) % recent.shape[1]].swapaxes(0, 1)
-        tables = rows[..., layout.positions :].reshape(*rows.shape[:2], 3, layout.ranks, layout.slots)
-        layer, position = self._layer, self._position
-        reading |= {
-            "expert_load": load[layer, position],
-            "shed": shed[layer, position],
-            "borrowed": borrowed,
-            "skipped_small": skipped[0],
-            "first": np.array([first]),
-            "recent_load": rows[:, layer, position],
-            "recent_slot_expert": self._expert[layer[..., None], tables[:, :, 0]],
-            "recent_slot_quota": tables[:, :, 1],
-            "recent_resident": self._expert[layer[..., None], tables[:, :, 2]],
-        }
-        return {name: array.copy(order="C") for name, array in reading.items()}
+    def report(self, setup: Setup, since: int = 0, *, wait: bool = True) -> Report:
+        """With the batches from number `since` on that are still kept. Without `wait`, it may lack the very latest."""
+        if wait:
+            self.settle()
+        with self._lock:
+            first = min(max(since, self._count - len(self.recent)), self._count)
+            batches, totals = list(self.recent)[len(self.recent) - (self._count - first) :], self._totals
+        return Report(setup, self.map.layout.home, totals, self.skipped_small, first, joined([self._none, *batches]))
+
+    def setup(
+        self, model: str, mode: Mode, shape: ExpertShape, layers: Sequence[int], overridden: Sequence[str]
+    ) -> Setup:
+        rows, costs = self.map.rows, self.tuning.costs
+        return Setup(
+            model,
+            mode,
+            self.map.position.device.type,
+            ranks=rows.ranks,
+            domains=rows.ranks // self.tuning.domain_size,
+            slots=rows.slots,
+            experts=self.map.experts,
+            top_k=shape.top_k,
+            layers=layers,
+            expert_bytes=shape.nbytes,
+            copy_cost=costs.copy,
+            load_seconds=costs.pair_seconds,
+            min_tokens=self.tuning.min_tokens,
+            prefetch=self.prefetch,
+            relay=costs.relay,
+            overridden=overridden,
+        )
+
+    def _record(self, routed: Routed) -> Recorded:
+        batch, has_load = self._described(routed), np.asarray(routed.load.any(1))
+        if has_load.any():
+            totals = self._totals_of(batch)
+            self._history[has_load] = (self._history + totals.expert_load + 1)[has_load] // 2
+            with self._lock:
+                self.recent.append(batch)
+                self._count, self._totals = self._count + 1, self._totals + totals
+        # A layer's prefetch starts when the layer before it is done, so it is of use only if both are planned.
+        source, expected = np.full_like(routed.source, -1), torch.from_numpy(routed.layout.by_position(self._history))
+        for layer in 1 + np.flatnonzero(has_load[:-1] & has_load[1:] & self.prefetch):
+            self._planner(expected[layer])
+            source[layer] = self._plan.slot_expert.numpy()
+        return Recorded(batch, routed.layout, source)
+
+    def _described(self, routed: Routed) -> Batches:
+        standing, rows, layers = routed.layout.expert, self.map.rows, np.arange(self.map.layers)[:, None]
+        by_position = np.hstack([standing.reshape(len(layers), -1), np.full_like(layers, -1)])  # so that -1 gives -1
+        replica, prefetched = (by_position[layers[:, None], each] for each in (routed.source, routed.prefetched))
+        shed = sum_into(rows.positions, *(each.reshape(len(layers), -1) for each in (routed.source, routed.quota)))
+        exposed = np.where(routed.source == routed.prefetched, -1, routed.source)
+        tables: tuple[Any, ...] = (
+            np.concatenate([standing, replica], 2, dtype=np.int32),
+            np.concatenate([(routed.load - shed).reshape(standing.shape), routed.quota], 2, dtype=np.int32),
+            prefetched.astype(np.int32),
+            sum_into(rows.ranks, np.take_along_axis(self.map.loaded.home, by_position[:, :-1], 1), routed.load),
+            self.tuning.costs.rounds(exposed, rows.standing),
+        )
+        return Batches(*(table[None] for table in tables))
+
+    def _totals_of(self, batches: Batches) -> Totals:
+        return Totals.of(batches, self.map.experts, self.map.rows.ranks // self.tuning.domain_size)

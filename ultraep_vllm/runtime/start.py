@@ -3,15 +3,15 @@
 import torch
 
 from ultraep_kernels.backend import uses_triton
-from ultraep_vllm.runtime.balancer import Balancer
+from ultraep_vllm.runtime.balancer import Balancer, Observer
 from ultraep_vllm.runtime.config import BalancerConfig
 from ultraep_vllm.runtime.domains import domain_size_for, peer_access
 from ultraep_vllm.runtime.errors import BalancerError
+from ultraep_vllm.runtime.expert_map import ExpertMap, Rows
 from ultraep_vllm.runtime.graphs import watch_graphs
 from ultraep_vllm.runtime.group import Group
-from ultraep_vllm.runtime.lane import lane_for
-from ultraep_vllm.runtime.layout import Layout
 from ultraep_vllm.runtime.recorder import Recorder
+from ultraep_vllm.runtime.routing import Router
 from ultraep_vllm.runtime.selfcheck import check_copies, check_plans
 from ultraep_vllm.runtime.store import ExpertStore
 from ultraep_vllm.runtime.tuning import ExpertShape, Tuning, tune
@@ -30,30 +30,26 @@ def find_domain_size(group: Group, config: BalancerConfig, *, moves: bool) -> in
     return size
 
 
-def start_balancers(
-    store: ExpertStore, shape: ExpertShape, config: BalancerConfig, *, max_tokens: int
-) -> list[Balancer]:
+def start_balancers(store: ExpertStore, shape: ExpertShape, config: BalancerConfig, max_tokens: int) -> list[Observer]:
     """Every rank calls this once its layers are in `store`. `max_tokens` bounds a batch over all ranks."""
-    tuning = connect_and_tune(store, shape, config)
-    return _checked(store.layout, store.group, store, shape, config, tuning, len(store.rows), max_tokens)
+    tuning, max_pairs = connect_and_tune(store, shape, config), max_tokens * shape.top_k
+    balancers: list[Observer] = [
+        Balancer(router, tuning.min_tokens, store, config, bank=bank, max_pairs=max_pairs)
+        for bank, router in enumerate(_routers(store.map, store.group, config, tuning, max_pairs))
+    ]
+    return _checked(balancers, store.group, shape.top_k, max_tokens)
 
 
 def start_observers(
-    layout: Layout,
-    group: Group,
-    shape: ExpertShape,
-    config: BalancerConfig,
-    *,
-    domain_size: int,
-    layers: int,
-    max_tokens: int,
-) -> list[Balancer]:
-    """Balancers that move nothing. They time the links on one made-up expert a rank, and then free it."""
-    probe = ExpertStore(Layout.linear(group.size, group.size, slots=1), group, domain_size)
+    experts: ExpertMap, group: Group, shape: ExpertShape, config: BalancerConfig, max_tokens: int, domain_size: int
+) -> list[Observer]:
+    """They time the links on one made-up expert a rank, and then free it."""
+    probe = ExpertStore(ExpertMap.linear(Rows(group.size, 1, 1), 1, group.size, group.device), group, domain_size)
     probe.add_layer([torch.full((2, shape.nbytes), group.rank % 255, dtype=torch.uint8, device=group.device)])
     tuning = connect_and_tune(probe, shape, config)
     group.barrier()
-    return _checked(layout, group, None, shape, config, tuning, layers, max_tokens)
+    routers = _routers(experts, group, config, tuning, max_tokens * shape.top_k)
+    return _checked([Observer(router, tuning.min_tokens) for router in routers], group, shape.top_k, max_tokens)
 
 
 def connect_and_tune(store: ExpertStore, shape: ExpertShape, config: BalancerConfig) -> Tuning:
@@ -65,22 +61,16 @@ def connect_and_tune(store: ExpertStore, shape: ExpertShape, config: BalancerCon
     return tune(store, shape, config)
 
 
-def _checked(
-    layout: Layout,
-    group: Group,
-    store: ExpertStore | None,
-    shape: ExpertShape,
-    config: BalancerConfig,
-    tuning: Tuning,
-    layers: int,
-    max_tokens: int,
-) -> list[Balancer]:
-    recorder, balancers = Recorder(layout, layers, group.device, config.kernels), []
-    for bank in range(layout.banks):
-        lane, max_pairs = lane_for(group.device, config.kernels, group.rank, config.timeout), max_tokens * shape.top_k
-        balancers.append(
-            Balancer(layout, group, store, config, tuning, recorder=recorder, lane=lane, bank=bank, max_pairs=max_pairs)
-        )
-        check_plans(balancers[-1], shape.top_k, max_tokens)
-        watch_graphs(balancers[-1])
+def _routers(experts: ExpertMap, group: Group, config: BalancerConfig, tuning: Tuning, max_pairs: int) -> list[Router]:
+    recorder = Recorder(experts, tuning, prefetch=config.prefetch)
+    return [
+        Router(recorder, rank=group.rank, bank=bank, max_pairs=max_pairs, backend=config.kernels)
+        for bank in range(experts.rows.banks)
+    ]
+
+
+def _checked(balancers: list[Observer], group: Group, top_k: int, max_tokens: int) -> list[Observer]:
+    for balancer in balancers:
+        check_plans(balancer, group, top_k, max_tokens)
+        watch_graphs(balancer)
     return balancers

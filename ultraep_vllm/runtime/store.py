@@ -1,14 +1,16 @@
 """Every layer's expert tensors, in memory that peers can read, ending in slots that the layers share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 
 from ultraep_kernels.stream import Addresses, Bank
+from ultraep_vllm.report import Table
 from ultraep_vllm.runtime.errors import BalancerError
+from ultraep_vllm.runtime.expert_map import ExpertMap
 from ultraep_vllm.runtime.group import Group
-from ultraep_vllm.runtime.layout import Layout
 from ultraep_vllm.runtime.memory import allocator_for
 from ultraep_vllm.runtime.memory.handover import handover
 from ultraep_vllm.runtime.memory.segment import Mapping, Segment, round_up
@@ -20,7 +22,7 @@ _ALIGNMENT = 256  # what CUDA's own allocator gives, and so what expert kernels 
 class _Place:
     """Where one tensor's rows are: a segment's number and an offset in it, the same on every rank."""
 
-    homes: tuple[int, int]
+    standing: tuple[int, int]
     slots: tuple[int, int]
     row_bytes: int
 
@@ -28,14 +30,13 @@ class _Place:
 class ExpertStore:
     """Add each layer as it is loaded, then connect."""
 
-    def __init__(self, layout: Layout, group: Group, domain_size: int | None = None) -> None:
-        self.layout = layout
-        self.group = group
+    def __init__(self, experts: ExpertMap, group: Group, domain_size: int | None = None) -> None:
+        self.map, self._rows, self.group = experts, experts.rows, group
         self.domain_size = domain_size or group.size
-        self.rows: list[list[torch.Tensor]] = []  # per layer and tensor: uint8 [layout.rows, row bytes]
+        self.tensors: list[list[torch.Tensor]] = []  # per layer and tensor: uint8 [rows, row bytes]
         self.addresses: list[list[Addresses]] = []  # per bank and layer, once connected
         self.banks: list[Bank] = []  # once connected
-        self.nbytes = 0
+        self.readers: list[Callable[[], None]] = []  # each makes this rank's next work wait for its copies
         self._allocator = allocator_for(group.device)
         self._segments: list[Segment] = []
         self._places: list[list[_Place]] = []
@@ -43,8 +44,8 @@ class ExpertStore:
         self._mappings: list[Mapping] = []
 
     def add_layer(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Move a layer's tensors `[layout.rows, ...]` here, in place: whoever holds one now sees the shared rows."""
-        layout = self.layout
+        """Move a layer's tensors `[rows, ...]` here, in place: whoever holds one now sees the shared rows."""
+        sizes = self._rows
         views: dict[tuple[int, int], list[torch.Tensor]] = {}  # views of one piece of memory travel once
         for tensor in tensors:
             views.setdefault((tensor.data_ptr(), self._row_bytes(tensor)), []).append(tensor)
@@ -52,18 +53,18 @@ class ExpertStore:
         placed = {index: self._place_large(index, size) for index, size in enumerate(row_bytes) if self._is_large(size)}
         placed |= self._place_small({index: size for index, size in enumerate(row_bytes) if index not in placed})
         self._places.append([placed[index][0] for index in range(len(views))])
-        self.rows.append([placed[index][1].view(layout.rows, -1) for index in range(len(views))])
-        for same, rows in zip(views.values(), self.rows[-1], strict=True):
-            rows[: layout.homes].copy_(row_bytes_of(same[0])[: layout.homes])
+        self.tensors.append([placed[index][1].view(sizes.per_rank, -1) for index in range(len(views))])
+        for same, rows in zip(views.values(), self.tensors[-1], strict=True):
+            rows[: sizes.standing].copy_(row_bytes_of(same[0])[: sizes.standing])
             for tensor in same:
                 tensor.data = rows.view(-1).view(tensor.dtype).as_strided(tensor.shape, tensor.stride())
         self._allocator.trim()
 
     def connect(self, *, relay: bool, timeout: float) -> None:
         """Map the rows of every rank in the domain. All ranks call this, after the same layers."""
-        group, layout = self.group, self.layout
-        group.require_same((layout, self._places), "hold different experts: give all the same flags")
-        flags = [self._create(Bank.flag_bytes(layout.slots)) for _ in range(layout.banks if relay else 0)]
+        group, sizes = self.group, self._rows
+        group.require_same((sizes, self._places), "hold different experts: give all the same flags")
+        flags = [self._create(Bank.flag_bytes(sizes.slots)) for _ in range(sizes.banks if relay else 0)]
         for number in flags:
             self._view(number).zero_()
         synchronize(group.device)  # peers read from the next collective on
@@ -80,13 +81,28 @@ class ExpertStore:
             return torch.stack([starts[:, segment] + offset for segment, offset in locations], 1).to(group.device)
 
         def addresses(places: Sequence[_Place], bank: int) -> Addresses:
-            slots = [(place.slots[0], place.slots[1] + bank * layout.slots * place.row_bytes) for place in places]
-            sizes = tuple(place.row_bytes for place in places)
-            return Addresses(table([place.homes for place in places]), table(slots), sizes, layout.homes)
+            slots = [(place.slots[0], place.slots[1] + bank * sizes.slots * place.row_bytes) for place in places]
+            row_bytes = tuple(place.row_bytes for place in places)
+            return Addresses(table([place.standing for place in places]), table(slots), row_bytes, sizes.standing)
 
-        self.addresses = [[addresses(places, bank) for places in self._places] for bank in range(layout.banks)]
-        signals = [table([(flags[bank], 0)]).view(-1) if relay else None for bank in range(layout.banks)]
-        self.banks = [Bank(layout.ranks, layout.slots, group.device, each) for each in signals]
+        self.addresses = [[addresses(places, bank) for places in self._places] for bank in range(sizes.banks)]
+        signals = [table([(flags[bank], 0)]).view(-1) if relay else None for bank in range(sizes.banks)]
+        self.banks = [Bank(sizes.ranks, sizes.slots, group.device, each) for each in signals]
+
+    @contextmanager
+    def rewriting(self, expert: Table) -> Iterator[None]:
+        """In this block, write this rank's standing rows so that they hold `expert` [layers, ranks, standing].
+
+        Every rank calls this between the same two steps. Peers read those rows, so they are paused first.
+        """
+        for wait in self.readers:
+            wait()
+        self.group.fence()
+        yield
+        self.map.publish(expert)
+        for bank in self.banks:
+            bank.forget()
+        self.group.fence()
 
     @property
     def domain(self) -> range:
@@ -102,50 +118,47 @@ class ExpertStore:
         """Fill a bank's slots with bytes that are NaN in every float format that has one."""
         for state in self.banks[bank : bank + 1]:
             state.forget()
-        for rows in self.rows[layer]:
-            rows.narrow(0, self.layout.homes + bank * self.layout.slots, self.layout.slots).fill_(0xFF)
+        for rows in self.tensors[layer]:
+            rows.narrow(0, self._rows.first_slot(bank), self._rows.slots).fill_(0xFF)
 
     def _row_bytes(self, tensor: torch.Tensor) -> int:
         row = tensor[0]
         span = 1 + sum((size - 1) * stride for size, stride in zip(row.shape, row.stride(), strict=True))
-        if len(tensor) != self.layout.rows or not tensor.stride(0) == span == row.numel():
+        if len(tensor) != self._rows.per_rank or not tensor.stride(0) == span == row.numel():
             raise BalancerError(
                 f"an expert tensor of shape {tuple(tensor.shape)} and strides {tensor.stride()} is not "
-                f"{self.layout.rows} experts laid end to end, so it cannot travel: choose another --moe-backend"
+                f"{self._rows.per_rank} experts laid end to end, so it cannot travel: choose another --moe-backend"
             )
         return row.nbytes
 
     def _is_large(self, row_bytes: int) -> bool:
         """Sharing slots costs a tensor up to a granule of padding in each layer, so a small one keeps its own."""
-        layout = self.layout
-        return (
-            layout.rows - layout.homes
-        ) * row_bytes >= self._allocator.granule and layout.homes * row_bytes % _ALIGNMENT == 0
+        rows, granule = self._rows, self._allocator.granule
+        return rows.banks * rows.slots * row_bytes >= granule and rows.standing * row_bytes % _ALIGNMENT == 0
 
     def _place_large(self, index: int, row_bytes: int) -> tuple[_Place, torch.Tensor]:
         if (index, row_bytes) not in self._shared_slots:
-            self._shared_slots[index, row_bytes] = self._create((self.layout.rows - self.layout.homes) * row_bytes)
+            self._shared_slots[index, row_bytes] = self._create((self._rows.per_rank - self._rows.standing) * row_bytes)
         slots = self._shared_slots[index, row_bytes]
-        homes = self._create(self.layout.homes * row_bytes)
-        start = self._segments[homes].nbytes - self.layout.homes * row_bytes  # the homes end where the slots begin
-        memory = self._view(homes, slots)[start : start + self.layout.rows * row_bytes]
-        return _Place((homes, start), (slots, 0), row_bytes), memory
+        standing = self._create(self._rows.standing * row_bytes)
+        start = self._segments[standing].nbytes - self._rows.standing * row_bytes  # they end where the slots begin
+        memory = self._view(standing, slots)[start : start + self._rows.per_rank * row_bytes]
+        return _Place((standing, start), (slots, 0), row_bytes), memory
 
     def _place_small(self, row_bytes: dict[int, int]) -> dict[int, tuple[_Place, torch.Tensor]]:
         if not row_bytes:
             return {}
-        layout, placed, start = self.layout, {}, 0
-        segment = self._create(sum(round_up(layout.rows * size, _ALIGNMENT) for size in row_bytes.values()))
+        sizes, placed, start = self._rows, {}, 0
+        segment = self._create(sum(round_up(sizes.per_rank * size, _ALIGNMENT) for size in row_bytes.values()))
         memory = self._view(segment).zero_()
         for index, size in row_bytes.items():
-            place = _Place((segment, start), (segment, start + layout.homes * size), size)
-            placed[index] = place, memory[start : start + layout.rows * size]
-            start += round_up(layout.rows * size, _ALIGNMENT)
+            place = _Place((segment, start), (segment, start + sizes.standing * size), size)
+            placed[index] = place, memory[start : start + sizes.per_rank * size]
+            start += round_up(sizes.per_rank * size, _ALIGNMENT)
         return placed
 
     def _create(self, nbytes: int) -> int:
         self._segments.append(self._allocator.create(nbytes))
-        self.nbytes += self._segments[-1].nbytes
         return len(self._segments) - 1
 
     def _view(self, *segments: int) -> torch.Tensor:

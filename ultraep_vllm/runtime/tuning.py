@@ -10,6 +10,7 @@ import torch
 
 from ultraep_kernels.stream import REPAIR_PROGRAMS, Bank, bind_stream
 from ultraep_vllm.runtime.config import BalancerConfig
+from ultraep_vllm.runtime.costs import Costs
 from ultraep_vllm.runtime.group import Group
 from ultraep_vllm.runtime.store import ExpertStore
 
@@ -35,45 +36,36 @@ class ExpertShape:
 class Tuning:
     """The same on every rank."""
 
-    copy_cost: int
+    costs: Costs
     min_tokens: int
-    load_seconds: float
-    copy_seconds: float
     domain_size: int
-
-    @property
-    def repair_cost(self) -> int:
-        """At a cost of 0 the planner would also fill spare slots with replicas that take no load."""
-        return max(self.copy_cost, 1)
 
 
 def tune(store: ExpertStore, shape: ExpertShape, config: BalancerConfig) -> Tuning:
     group = store.group
     # The slowest link and the fastest rank: a copy that only just pays is not worth making.
-    copy_seconds = max(group.gather(_copy_seconds(store)))
-    load_seconds = min(group.gather(shape.load_seconds or product_seconds(group, shape)))
-    copy_cost = math.ceil(copy_seconds / load_seconds) if config.copy_cost is None else config.copy_cost
-    # A batch whose mean rank load is under one copy's cost leaves too little to gain.
-    pairs = float(copy_cost * group.size)
-    # Nor does it help to move load while most experts only wait for their weights.
-    pairs = max(pairs, min(group.gather(_read_seconds(group, shape))) / load_seconds * shape.experts)
-    min_tokens = config.min_tokens or max(MIN_TOKENS_FLOOR, math.ceil(pairs / shape.top_k))
-    return Tuning(copy_cost, min_tokens, load_seconds, copy_seconds, store.domain_size)
+    copy_seconds, read_seconds = max(group.gather(_copy_seconds(store))), min(group.gather(_read_seconds(group, shape)))
+    pair = min(group.gather(shape.load_seconds or product_seconds(group, shape)))
+    copy = math.ceil(copy_seconds / pair) if config.copy_cost is None else config.copy_cost
+    costs = Costs(copy, read_seconds / pair, relay=store.banks[0].flags is not None, pair_seconds=pair)
+    # A smaller batch would gain nothing even from a rank with twice the mean load.
+    least = max(MIN_TOKENS_FLOOR, costs.break_even(1, group.size, shape.experts, shape.top_k))
+    return Tuning(costs, config.min_tokens or least, store.domain_size)
 
 
 def _copy_seconds(store: ExpertStore) -> float:
     """What one copy adds to a launch, with every rank pulling from its neighbour at once."""
-    layout, group = store.layout, store.group
-    none = torch.full((layout.ranks, layout.slots), -1, dtype=torch.int32, device=group.device)
+    rows, group = store.map.rows, store.group
+    none = torch.full((rows.ranks, rows.slots), -1, dtype=torch.int32, device=group.device)
     one = none.clone()
-    one[:, 0] = store.neighbours(1) * layout.homes
+    one[:, 0] = store.neighbours(1) * rows.standing
 
     def timed(wanted: torch.Tensor) -> float:
         group.barrier()
         return seconds(group, lambda: fill(wanted, REPAIR_PROGRAMS, None))
 
     # This is the twin on a CPU, where the speed of Triton's interpreter means nothing.
-    fill = bind_stream(store.addresses[0][0], Bank(layout.ranks, layout.slots, group.device), rank=group.rank)
+    fill = bind_stream(store.addresses[0][0], Bank(rows.ranks, rows.slots, group.device), rank=group.rank)
     return max(timed(one) - timed(none), 0.0)
 
 

@@ -67,7 +67,7 @@ class ParallelModel:
         self._names = {parameter: name for name, parameter in model.named_parameters()}
         self._sharded = dict.fromkeys(each for layer in experts.layers for each in layer.parameters.values())
         self._dense = [parameter for parameter in self._names if parameter not in self._sharded]
-        self._sharding = Sharding(experts.layout.experts, experts.group, experts.layers[0].up.device)
+        self._sharding = Sharding(experts.map.experts, experts.group, experts.layers[0].up.device)
         vars(model)["_ddp_params_and_buffers_to_ignore"] = [self._names[parameter] for parameter in self._sharded]
         self._averaging = DenseGradients(self._dense, experts.group) if average_dense else None
         guard = register_optimizer_step_pre_hook(partial(_before_step, weakref.ref(self)))

@@ -6,13 +6,15 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from ultraep_vllm.runtime.config import BalancerConfig
 from ultraep_vllm.runtime.dispatch import Dispatcher
-from ultraep_vllm.runtime.group import Group
-from ultraep_vllm.runtime.layout import Layout, default_slots
+from ultraep_vllm.runtime.expert_map import ExpertMap, Layout, Rows, default_slots
+from ultraep_vllm.runtime.group import Group, all_reduce_over
+from ultraep_vllm.runtime.recorder import Recorder
 from ultraep_vllm.runtime.start import connect_and_tune, find_domain_size
 from ultraep_vllm.runtime.store import ExpertStore
 from ultraep_vllm.runtime.tuning import ExpertShape
@@ -57,24 +59,21 @@ class BalancedExperts:
         new_group: Callable[..., Any] = partial(
             dist.new_group, members, timedelta(seconds=timeout), use_local_synchronization=True
         )
-        control = Group(new_group(backend="gloo"), device)
-        self.group: dist.ProcessGroup = (
-            control.control if device.type == "cpu" else new_group(backend=dist.get_backend(group))
-        )
+        gloo = new_group(backend="gloo")
+        self.group: dist.ProcessGroup = gloo if device.type == "cpu" else new_group(backend=dist.get_backend(group))
+        control = Group(gloo, device, all_reduce_over(self.group))
 
-        homes = -(-experts // control.size)
-        self.layout = Layout(
-            tuple(expert // homes for expert in range(experts)), control.size, slots or default_slots(homes)
-        )
-        store = ExpertStore(self.layout, control, find_domain_size(control, self.config, moves=balance))
-        self._replicas = Replicas(layers, store, self.group, timeout)
+        standing = own_experts(experts, 0, control.size).stop
+        layout = Layout.of_homes(np.tile(np.arange(experts) // standing, (len(layers), 1)), control.size)
+        self.map = ExpertMap(Rows(control.size, standing, slots or default_slots(standing)), layout, device)
+        store = ExpertStore(self.map, control, find_domain_size(control, self.config, moves=balance))
+        self._replicas = Replicas(layers, store, timeout)
         nbytes = sum(parameter[0].nbytes for parameter in layers[0].parameters.values())
         hidden = up.shape[1 if layers[0].transposed else 2]
         self.shape = ExpertShape(hidden, up[0].numel() + layers[0].down[0].numel(), nbytes, up.dtype, top_k, experts)
-        self.tuning = connect_and_tune(store, self.shape, self.config)
+        self.recorder = Recorder(self.map, connect_and_tune(store, self.shape, self.config), prefetch=False)
         self.layers, self.balance, self._max_in_flight = layers, balance, max_in_flight
-        self._router = TrainingRouter(self.layout, self.tuning, self.group, device, len(layers), max_in_flight)
-        self.recorder, self._dispatcher = self._router.recorder, Dispatcher(self.group)
+        self._router, self._dispatcher = TrainingRouter(self.recorder, control, max_in_flight), Dispatcher(self.group)
         self._in_flight = [weakref.WeakSet[Pass]() for _ in layers]
         self._previous_node = 0
 
@@ -96,11 +95,11 @@ class BalancedExperts:
                 f"{len(in_flight)} microbatches are in flight in MoE layer {layer}: run their backward passes, use "
                 "torch.no_grad() where there is none, or raise max_in_flight"
             )
-        planned, physical = self._router.route(layer, ids, balance=self.balance)
-        work = Pass(layer, planned)
+        sources, physical = self._router.route(layer, ids, balance=self.balance)
+        work = Pass(layer, sources)
         in_flight.add(work)
         replicas.fill(work)
-        (handle,) = dispatcher.handles([physical], self.layout.rows)
+        (handle,) = dispatcher.handles([physical], self.map.rows.per_rank)
 
         def finish_backward() -> None:
             in_flight.discard(work)
@@ -123,7 +122,7 @@ class BalancedExperts:
 
     def _homes(self, work: Pass) -> torch.Tensor:
         parameters = self.layers[work.layer].parameters
-        homes: torch.Tensor = Homes.apply(work, list(parameters), self.layout.ranks, *parameters.values())
+        homes: torch.Tensor = Homes.apply(work, list(parameters), self.map.rows.ranks, *parameters.values())
         if homes.grad_fn is not None:
             # Autograd runs later nodes first. Dated back to the previous layer, this one lets that layer's backward
             # pass run while the gradients are summed.
@@ -132,8 +131,8 @@ class BalancedExperts:
         return homes
 
     def _compute(self, work: Pass, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        layer, rows = self.layers[work.layer], self._dispatcher.local_rows(ids, self.layout.rows).flatten()
-        elsewhere, *loads = torch.bincount(rows + 1, minlength=self.layout.rows + 1).tolist()
+        layer, rows = self.layers[work.layer], self._dispatcher.local_rows(ids, self.map.rows.per_rank).flatten()
+        elsewhere, *loads = torch.bincount(rows + 1, minlength=self.map.rows.per_rank + 1).tolist()
         pairs, arrived = rows.argsort(stable=True)[elsewhere:], len(x)
         tokens = pairs // ids.shape[1]
 

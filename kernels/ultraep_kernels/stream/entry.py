@@ -37,23 +37,23 @@ def bind_stream(
     layer: a slot that already holds the wanted expert of this layer is not filled again. With None, every slot is.
     spins: how often a reader looks at a peer's flag before it turns to the home. The twin sleeps between looks.
     """
-    (ranks, tensors), slots, device = addresses.homes.shape, bank.held.shape[1], addresses.homes.device
+    (ranks, tensors), slots, device = addresses.standing_at.shape, bank.held.shape[1], addresses.standing_at.device
     check_table("the bank's table", bank.held, (ranks, slots), device)
     check_rank(rank, ranks)
     if not 1 <= spins < 2**31 or not 16 <= tile_bytes <= TILE_BYTES or tile_bytes & (tile_bytes - 1):
         raise ValueError(f"need 1 or more spins and tiles of 16, 32, ... {TILE_BYTES} bytes, got {spins}, {tile_bytes}")
-    first_key = -1 if layer is None else layer * ranks * addresses.homes_per_rank
+    first_key = -1 if layer is None else layer * ranks * addresses.standing
     if not uses_triton(device, backend):
-        rows = addresses.homes.numpy(), addresses.slots.numpy(), addresses.sizes.numpy()
+        rows = addresses.standing_at.numpy(), addresses.slots_at.numpy(), addresses.sizes.numpy()
         flags = bank.progress[:0] if bank.flags is None else bank.flags
         state = [table.numpy() for table in (bank.held, bank.progress, flags, bank.missed)]
-        sizes = first_key, addresses.homes_per_rank, rank, spins, tile_bytes
+        sizes = first_key, addresses.standing, rank, spins, tile_bytes
         return lambda wanted, programs, stream: stream_twin(wanted.numpy(), rows, *state, *sizes)
     launch = Launch(
         stream_kernel,
         WARPS,
-        home_rows=addresses.homes,
-        slot_rows=addresses.slots,
+        standing_at=addresses.standing_at,
+        slots_at=addresses.slots_at,
         sizes=addresses.sizes,
         held=bank.held,
         progress=bank.progress,
@@ -63,7 +63,7 @@ def bind_stream(
         rank=rank,
         spins=spins,
         RANKS=ranks,
-        HOMES=addresses.homes_per_rank,
+        STANDING=addresses.standing,
         SLOTS=slots,
         TENSORS=tensors,
         TILE=tile_bytes,

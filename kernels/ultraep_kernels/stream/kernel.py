@@ -10,11 +10,11 @@ MAX_PROGRAMS = tl.constexpr(state.MAX_PROGRAMS)
 MIN_REPLICAS = tl.constexpr(state.MIN_REPLICAS)
 
 
-@triton.jit(do_not_specialize=["wanted", "home_rows", "slot_rows", "first_key", "rank", "spins"])
+@triton.jit(do_not_specialize=["wanted", "standing_at", "slots_at", "first_key", "rank", "spins"])
 def stream_kernel(
     wanted: tl.tensor,
-    home_rows: tl.tensor,
-    slot_rows: tl.tensor,
+    standing_at: tl.tensor,
+    slots_at: tl.tensor,
     sizes: tl.tensor,
     held: tl.tensor,
     progress: tl.tensor,
@@ -24,7 +24,7 @@ def stream_kernel(
     rank: tl.tensor,
     spins: tl.tensor,
     RANKS: tl.constexpr,
-    HOMES: tl.constexpr,
+    STANDING: tl.constexpr,
     SLOTS: tl.constexpr,
     TENSORS: tl.constexpr,
     TILE: tl.constexpr,
@@ -34,10 +34,10 @@ def stream_kernel(
     program, epoch = tl.program_id(0), tl.load(progress) + 1
     entry = tl.arange(0, LANES)
     missing = tl.load(wanted + entry, mask=entry < RANKS * SLOTS, other=-1)
-    is_valid = (missing >= 0) & (missing < RANKS * HOMES)
+    is_valid = (missing >= 0) & (missing < RANKS * STANDING)
     key = tl.where(first_key >= 0, first_key + missing, -1)
     missing = tl.where(is_valid & ((key < 0) | (key != tl.load(held + entry, mask=is_valid, other=-1))), missing, -1)
-    targets = slot_rows + rank * TENSORS
+    targets = slots_at + rank * TENSORS
 
     # One bit for each of this rank's slots to fill. With none, the program leaves at once.
     to_fill = tl.sum(tl.where((entry // SLOTS == rank) & (missing >= 0), 1 << entry % SLOTS, 0))
@@ -50,14 +50,14 @@ def stream_kernel(
 
         for slot in range(SLOTS):
             if (to_fill >> slot) & 1 != 0:
-                expert = tl.load(wanted + rank * SLOTS + slot)
+                source = tl.load(wanted + rank * SLOTS + slot)
                 stripe, stripes = tl.zeros([], tl.int32), tl.full([], 1, tl.int32)
                 if flags is not None:
-                    replicas = tl.sum((missing == expert).to(tl.int32))
+                    replicas = tl.sum((missing == source).to(tl.int32))
                     stripes = tl.where(replicas >= MIN_REPLICAS, replicas, 1)
-                    stripe = tl.sum(((missing == expert) & (entry < rank * SLOTS + slot)).to(tl.int32)) % stripes
-                home, row = expert // HOMES, expert % HOMES
-                copy_chunk(targets, slot, home_rows + home * TENSORS, row, sizes, stripe, stripes, TENSORS, TILE)
+                    stripe = tl.sum(((missing == source) & (entry < rank * SLOTS + slot)).to(tl.int32)) % stripes
+                home, row = source // STANDING, source % STANDING
+                copy_chunk(targets, slot, standing_at + home * TENSORS, row, sizes, stripe, stripes, TENSORS, TILE)
                 if flags is not None:  # noqa: SIM102  (the compiler decides this one, and the GPU the next)
                     if stripes > 1:
                         # A peer that sees the flag must also see every thread's stores.
@@ -67,14 +67,14 @@ def stream_kernel(
         if flags is not None:
             for slot in range(SLOTS):
                 if (to_fill >> slot) & 1 != 0:
-                    expert = tl.load(wanted + rank * SLOTS + slot)
-                    if tl.sum((missing == expert).to(tl.int32)) >= MIN_REPLICAS:
+                    source = tl.load(wanted + rank * SLOTS + slot)
+                    if tl.sum((missing == source).to(tl.int32)) >= MIN_REPLICAS:
                         relay(
-                            missing == expert,
+                            missing == source,
                             slot,
-                            home_rows + expert // HOMES * TENSORS,
-                            expert % HOMES,
-                            slot_rows,
+                            standing_at + source // STANDING * TENSORS,
+                            source % STANDING,
+                            slots_at,
                             sizes,
                             flags,
                             missed,
@@ -98,7 +98,7 @@ def relay(
     slot: tl.tensor,
     home: tl.tensor,
     row: tl.tensor,
-    slot_rows: tl.tensor,
+    slots_at: tl.tensor,
     sizes: tl.tensor,
     flags: tl.tensor,
     missed: tl.tensor,
@@ -111,7 +111,7 @@ def relay(
     PTX: tl.constexpr,
 ) -> None:
     """Fill the other stripes of a slot from the other new replicas of its expert, or else from `row` of its home."""
-    entry, targets = tl.arange(0, is_replica.shape[0]), slot_rows + rank * TENSORS
+    entry, targets = tl.arange(0, is_replica.shape[0]), slots_at + rank * TENSORS
     own_flags = tl.load(flags + rank).to(tl.pointer_type(tl.int64))
     stripes, stripe_of = tl.sum(is_replica.to(tl.int32)), tl.cumsum(is_replica.to(tl.int32), 0) - 1
     own_stripe = tl.sum(tl.where(entry == rank * SLOTS + slot, stripe_of, 0))
@@ -129,10 +129,10 @@ def relay(
     # Each replica starts at its neighbour, so that they do not all read from one peer at once.
     for step in range(1, stripes):
         stripe = (own_stripe + step) % stripes
-        source = tl.max(tl.where(is_usable & (stripe_of == stripe), entry, -1))
-        if source >= 0:
-            peer = slot_rows + source // SLOTS * TENSORS
-            copy_chunk(targets, slot, peer, source % SLOTS, sizes, stripe, stripes, TENSORS, TILE)
+        holder = tl.max(tl.where(is_usable & (stripe_of == stripe), entry, -1))
+        if holder >= 0:
+            peer = slots_at + holder // SLOTS * TENSORS
+            copy_chunk(targets, slot, peer, holder % SLOTS, sizes, stripe, stripes, TENSORS, TILE)
 
     # The second look must come after every load of the chunks, or it could miss an overwrite.
     fence(own_flags, PTX)

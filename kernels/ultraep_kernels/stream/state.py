@@ -8,7 +8,7 @@ A rank's flag buffer is int64 words that only it writes. Calls are numbered by a
 - Word 1 + slot * MAX_PROGRAMS + program, "ready": the last epoch in which that chunk of its stripe arrived.
 
 A reader waits a bounded time for "ready", copies, and then checks that "writing" is still this epoch. If the wait runs
-out or the peer has moved on, it takes the stripe from the home, which never changes. No writer ever waits.
+out or the peer has moved on, it takes the stripe from the home, which changes only between steps. No writer ever waits.
 """
 
 from dataclasses import dataclass, field
@@ -28,18 +28,18 @@ MIN_REPLICAS = 3
 class Addresses:
     """One layer's expert tensors, by their addresses in this process. Each tensor has one contiguous row an expert."""
 
-    homes: torch.Tensor  # int64 [ranks, tensors]: each rank's first home row
-    slots: torch.Tensor  # int64 [ranks, tensors]: each rank's first slot row; only a relay reads the peers'
+    standing_at: torch.Tensor  # int64 [ranks, tensors]: each rank's first standing row
+    slots_at: torch.Tensor  # int64 [ranks, tensors]: each rank's first slot row; only a relay reads the peers'
     row_bytes: tuple[int, ...]
-    homes_per_rank: int
+    standing: int  # rows on each rank
     sizes: torch.Tensor = field(init=False, repr=False)  # int64 [tensors]: `row_bytes`, on the device
 
     def __post_init__(self) -> None:
-        if not self.row_bytes or min(self.row_bytes) < 0 or self.homes_per_rank < 1:
-            raise ValueError(f"need a tensor and a home, got rows of {self.row_bytes} and {self.homes_per_rank} homes")
-        shape, device = (len(self.homes), len(self.row_bytes)), self.homes.device
-        check_table("homes", self.homes, shape, device, torch.int64)
-        check_table("slots", self.slots, shape, device, torch.int64)
+        if not self.row_bytes or min(self.row_bytes) < 0 or self.standing < 1:
+            raise ValueError(f"need a tensor and a row, got {self.standing} rows of {self.row_bytes} bytes")
+        shape, device = (len(self.standing_at), len(self.row_bytes)), self.standing_at.device
+        check_table("standing_at", self.standing_at, shape, device, torch.int64)
+        check_table("slots_at", self.slots_at, shape, device, torch.int64)
         object.__setattr__(self, "sizes", torch.tensor(self.row_bytes, dtype=torch.int64, device=device))
 
 
@@ -64,7 +64,7 @@ class Bank:
         self.flags = flags
 
     def forget(self) -> None:
-        """Call this after anything else has written to the slots, or to the homes."""
+        """Call this after anything else has written to the slots, or to the standing rows."""
         self.held.fill_(-1)
 
     @staticmethod

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from ultraep_kernels.raw import copy_bytes, read_flag, sleep_microseconds, write_flag
 from ultraep_kernels.stream.state import MAX_PROGRAMS, MIN_REPLICAS
 
-Rows = tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]  # first home rows, first slot rows, sizes
+Rows = tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]  # the three tables of `Addresses`
 SPIN_MICROSECONDS = 20
 
 
@@ -20,26 +20,26 @@ def stream_twin(
     flags: NDArray[np.int64],
     missed: NDArray[np.int32],
     first_key: int,
-    homes: int,
+    standing: int,
     rank: int,
     spins: int,
     tile: int,
 ) -> None:
     """`flags` is empty if there is no relay."""
-    home_rows, slot_rows, sizes = rows
+    standing_at, slots_at, sizes = rows
     ranks, slots = wanted.shape
     progress[0] += 1
     epoch, missing = progress[0], np.full(ranks * slots, -1)
-    for (peer, slot), expert in np.ndenumerate(wanted):
-        key = first_key + expert if first_key >= 0 else -1
-        if 0 <= expert < ranks * homes and (key < 0 or key != held[peer, slot]):
-            missing[peer * slots + slot], held[peer, slot] = expert, key
+    for (peer, slot), position in np.ndenumerate(wanted):
+        key = first_key + position if first_key >= 0 else -1
+        if 0 <= position < ranks * standing and (key < 0 or key != held[peer, slot]):
+            missing[peer * slots + slot], held[peer, slot] = position, key
     own: list[int] = list(missing[rank * slots : (rank + 1) * slots])
     to_fill = [slot for slot in range(slots) if own[slot] >= 0]
 
     def copy_stripe(slot: int, sources: NDArray[np.int64], row: int, stripe: int, stripes: int) -> None:
         for tensor, size in enumerate(sizes):
-            target, source = slot_rows[rank, tensor] + slot * size, sources[tensor] + row * size
+            target, source = slots_at[rank, tensor] + slot * size, sources[tensor] + row * size
             step = tile if stripes > 1 else max(size, 1)  # one long copy is quicker than many tiles
             for start in range(stripe * step, size, stripes * step):
                 copy_bytes(target + start, source + start, min(step, size - start))
@@ -50,13 +50,13 @@ def stream_twin(
     if len(flags) and len(to_fill):
         write_flag(flags[rank], epoch)
     for slot in to_fill:
-        home, row = divmod(own[slot], homes)
+        home, row = divmod(own[slot], standing)
         replicas = np.flatnonzero(missing == own[slot])
         if len(flags) and len(replicas) >= MIN_REPLICAS:
-            copy_stripe(slot, home_rows[home], row, (replicas < rank * slots + slot).sum(), len(replicas))
+            copy_stripe(slot, standing_at[home], row, (replicas < rank * slots + slot).sum(), len(replicas))
             write_flag(ready_flag(rank, slot), epoch)
         else:
-            copy_stripe(slot, home_rows[home], row, 0, 1)
+            copy_stripe(slot, standing_at[home], row, 0, 1)
 
     for slot in to_fill:
         replicas, spins_left = np.flatnonzero(missing == own[slot]), spins - 1
@@ -68,8 +68,8 @@ def stream_twin(
                 sleep_microseconds(SPIN_MICROSECONDS)
                 spins_left -= 1
             if read_flag(ready_flag(peer, peer_slot)) >= epoch and read_flag(flags[peer]) == epoch:
-                copy_stripe(slot, slot_rows[peer], peer_slot, stripe, len(replicas))
+                copy_stripe(slot, slots_at[peer], peer_slot, stripe, len(replicas))
                 if read_flag(flags[peer]) == epoch:  # else the peer began to overwrite it under us
                     continue
             missed[peer] += 1
-            copy_stripe(slot, home_rows[own[slot] // homes], own[slot] % homes, stripe, len(replicas))
+            copy_stripe(slot, standing_at[own[slot] // standing], own[slot] % standing, stripe, len(replicas))

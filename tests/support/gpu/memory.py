@@ -33,7 +33,7 @@ class Memory:
     def __init__(self):
         self.granule = mmap.PAGESIZE  # a GPU's is 2 MiB, at which a tiny model's slots would not be shared
         self.largest = 2**40  # a larger allocation runs out of memory
-        self.has_peer_access = True
+        self.has_peer_access, self.created = True, 0
         self.handles, self.reserved, self.mapped = {}, {}, {}
         self._own_files, self._numbers = set(), itertools.count(1)
 
@@ -48,6 +48,7 @@ class Memory:
             raise CudaError("OUT_OF_MEMORY", f"{size} bytes")
         descriptor = _libc.memfd_create(b"ultraep", 1)
         os.ftruncate(descriptor, size)
+        self.created += size
         self._own_files.add(os.fstat(descriptor).st_ino)
         self._new_handle(out, descriptor)
 

@@ -1,9 +1,6 @@
-"""The cost model: named models and GPUs."""
+"""The shapes of named models, and the speeds of named GPUs."""
 
-import math
 from dataclasses import dataclass
-
-KERNEL_SECONDS = 50e-6  # count, plan and reroute, in one layer
 
 
 @dataclass(frozen=True)
@@ -40,16 +37,6 @@ class Gpu:
     flops: float  # in bf16
     link_bytes: float  # a second, into one GPU
     memory_bytes: float  # a second
-
-    def load_seconds(self, model: Model) -> float:
-        return 2 * model.expert_weights / (self.flops * model.speed)
-
-    def copy_cost(self, model: Model) -> int:
-        return math.ceil(model.expert_bytes / self.link_bytes / self.load_seconds(model))
-
-    def read_cost(self, model: Model) -> float:
-        """The load that an expert computes in the time that it takes to read its weights."""
-        return model.expert_bytes / self.memory_bytes / self.load_seconds(model)
 
 
 MODELS = {

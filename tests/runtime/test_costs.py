@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+
+from ultraep_vllm.hardware import GPUS, MODELS
+from ultraep_vllm.runtime.costs import Costs
+
+
+@pytest.mark.parametrize(
+    ("source", "relayed", "plain"),
+    [
+        ([[-1, -1], [-1, -1], [-1, -1], [-1, -1]], 0, 0),
+        ([[-1, -1], [0, -1], [0, -1], [-1, -1]], 2, 2),  # too few to relay
+        ([[-1, -1], [0, -1], [0, -1], [0, -1]], 1, 3),
+        ([[-1, -1], [0, 1], [0, 1], [0, 1]], 2, 6),
+        ([[2, -1], [0, -1], [0, -1], [0, -1]], 1 + 2 / 3, 3),  # rank 1 relays, and sends an expert of its own
+        ([[2, 4], [-1, -1], [-1, -1], [-1, -1]], 2, 2),  # the taker's link is the busiest
+    ],
+)
+def test_rounds_count_the_busiest_link(source, relayed, plain):
+    rounds = [Costs(relay=relay).rounds(np.array(source, np.int32), standing=2) for relay in (True, False)]
+    assert rounds == [pytest.approx(relayed), plain]
+
+
+def test_a_prefetch_costs_only_what_its_window_does_not_hide():
+    assert Costs(copy=100, window=50, window_per_load=0.5).delay(np.array([1, 3]), 200).tolist() == [0, 150]
+
+
+def test_deepseek_v3_on_an_h100():
+    """44 MB cross 370 GB/s or are read at 2.7 TB/s, and a pair is 88 MFLOP at 1,200 TFLOP/s."""
+    costs = Costs.modelled(MODELS["deepseek-v3"], GPUS["h100"])
+    assert (costs.copy, round(costs.read), round(costs.plan), round(costs.window)) == (1622, 222, 681, 1362)
+    assert costs.break_even(0.1, ranks=8, experts=256, top_k=8) == pytest.approx((1622 + 681) * 10, abs=2)
+    assert costs.break_even(1, ranks=8, experts=256, top_k=8) == 7112  # the experts still wait for their weights

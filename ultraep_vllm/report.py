@@ -1,0 +1,181 @@
+"""What the workers tell the server. Counts only: never a prompt or a token id. It needs nothing but numpy."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Mode = Literal["ultraep", "observe", "none"]
+Table = NDArray[np.int32]
+Counts = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Fixed for the life of a server. In mode `none` there are no layers, and the sizes are 0."""
+
+    model: str
+    mode: Mode
+    device: str
+    ranks: int
+    domains: int = 1
+    slots: int = 0
+    experts: int = 0
+    top_k: int = 0
+    layers: Sequence[int] = ()  # each MoE layer's number in the model; the order of every `layers` axis below
+    expert_bytes: int = 0
+    copy_cost: int = 0  # the time of one copy, in units of load
+    load_seconds: float = 0  # the time of one unit of load, measured at start
+    min_tokens: int = 0  # smaller batches are not planned
+    prefetch: bool = False
+    relay: bool = False
+    overridden: Sequence[str] = ()  # the settings that the user gave; the others were measured or chosen
+
+
+@dataclass(frozen=True)
+class Batches:
+    """What became of some consecutive batches. Every array starts with the axes [batches, layers].
+
+    A layer that was not planned in a batch has no load there. In mode `observe`, whatever follows from a plan is what
+    balancing would have done: nothing moved.
+    """
+
+    expert: Table  # [..., ranks, rows]: what each row held, the slots last; -1 for nothing
+    pairs: Table  # [..., ranks, rows]: each row's load
+    prefetched: Table  # [..., ranks, slots]: the experts that were copied ahead; -1 for nothing
+    before: Counts  # [..., ranks]: each rank's load with no balancing
+    rounds: Floats  # the copies that the layer waited for, in series on the busiest link
+
+    @classmethod
+    def none(cls, layers: int, ranks: int, rows: int, slots: int) -> Self:
+        rows_of, slots_of = (np.zeros((0, layers, ranks, size), np.int32) for size in (rows, slots))
+        return cls(rows_of, rows_of, slots_of, np.zeros((0, layers, ranks), np.int64), np.zeros((0, layers)))
+
+    def __len__(self) -> int:
+        return len(self.rounds)
+
+    def __getitem__(self, batches: slice) -> Self:
+        """A copy, because a view would keep all the others alive."""
+        return type(self)(*(table[batches].copy() for table in vars(self).values()))
+
+    def in_slots(self, table: Table) -> Table:
+        return table[..., table.shape[-1] - self.prefetched.shape[-1] :]
+
+    @property
+    def is_exposed(self) -> NDArray[np.bool_]:
+        """[..., ranks, slots]: the replicas that were copied after the router."""
+        return np.asarray((self.in_slots(self.expert) >= 0) & (self.in_slots(self.expert) != self.prefetched))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(table.nbytes for table in vars(self).values())
+
+    def load(self, experts: int) -> Counts:
+        """[batches, layers, experts]."""
+        return _by_expert(experts, self.expert, self.pairs)
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Exact sums over batches. Every array starts with [layers]. Experts go by their ids, wherever they stood."""
+
+    batches: Counts  # those in which the layer had load
+    imbalance_before: Floats  # taken within each batch and then summed: divide by `batches`
+    imbalance_planned: Floats
+    imbalance_between: Floats  # the busiest domain's load over the mean
+    busiest_before: Counts  # the busiest rank's load
+    busiest_planned: Counts
+    left_alone: Counts  # batches whose plan moved no load, because no copy paid
+    copies: Counts  # replicas streamed after the router, which the layer may wait for
+    prefetches: Counts  # replicas streamed ahead, during attention
+    rounds: Floats  # each costs `copy_cost`
+    expert_load: Counts  # [layers, experts]
+    shed: Counts  # [layers, experts]: the part of `expert_load` that went to replicas
+    rank_before: Counts  # [layers, ranks]
+    rank_planned: Counts  # [layers, ranks]
+    borrowed: Counts  # [layers, ranks]: the part of `rank_planned` that was in slots
+
+    @classmethod
+    def of(cls, batches: Batches, experts: int, domains: int) -> Self:
+        replicas, quotas = batches.in_slots(batches.expert), batches.in_slots(batches.pairs)
+        before, planned, borrowed = batches.before, batches.pairs.sum(3), quotas.sum(3)
+        by_domain = planned.reshape(*planned.shape[:2], domains, planned.shape[2] // domains).sum(3)
+        has_load, load = planned.any(2), np.maximum(planned.sum(2), 1)
+        each = cls(
+            batches=has_load,
+            imbalance_before=before.max(2) * before.shape[2] / load,
+            imbalance_planned=planned.max(2) * planned.shape[2] / load,
+            imbalance_between=by_domain.max(2) * domains / load,
+            busiest_before=before.max(2),
+            busiest_planned=planned.max(2),
+            left_alone=has_load & ~borrowed.any(2),
+            copies=batches.is_exposed.sum((2, 3)),
+            prefetches=(batches.prefetched >= 0).sum((2, 3)),
+            rounds=batches.rounds,
+            expert_load=batches.load(experts),
+            shed=_by_expert(experts, replicas, quotas),
+            rank_before=before,
+            rank_planned=planned,
+            borrowed=borrowed,
+        )
+        return _field_by_field(lambda table: table.sum(0), each)  # type: ignore[no-any-return]
+
+    def __add__(self, other: Self) -> Self:
+        return _field_by_field(np.add, self, other)  # type: ignore[no-any-return]
+
+    def __sub__(self, other: Self) -> Self:
+        return _field_by_field(np.subtract, self, other)  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class Report:
+    setup: Setup
+    home: Counts  # [layers, experts]: each expert's rank now
+    totals: Totals  # since the start
+    skipped_small: int  # batches under `min_tokens`, since the start
+    first: int  # the number of the first of `batches`; a server's first batch is 0
+    batches: Batches  # the latest. The engine keeps few, so a slow reader can miss some.
+
+    @classmethod
+    def without_layers(cls, setup: Setup) -> Self:
+        none = Batches.none(0, setup.ranks, 0, 0)
+        return cls(setup, np.zeros((0, 0), np.int64), Totals.of(none, 0, 1), 0, 0, none)
+
+    @classmethod
+    def of_stages(cls, stages: Sequence[Self]) -> Self:
+        """One report from those of a pipeline's stages. A batch counts once every stage has it."""
+        first, end = max(stage.first for stage in stages), min(stage.first + len(stage.batches) for stage in stages)
+        shared = [stage.batches[first - stage.first :][: max(end - first, 0)] for stage in stages]
+        return cls(
+            replace(stages[0].setup, layers=[layer for stage in stages for layer in stage.setup.layers]),
+            np.concatenate([stage.home for stage in stages]),
+            joined([stage.totals for stage in stages]),
+            stages[0].skipped_small,
+            first,
+            joined(shared, axis=1),
+        )
+
+
+def joined(parts: Sequence[Any], axis: int = 0) -> Any:
+    """One `Batches` or `Totals` from several."""
+    return _field_by_field(lambda *tables: np.concatenate(tables, axis), *parts)
+
+
+def sum_into(bins: int, index: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
+    """Sums `values [..., n]` into `[..., bins]`. `index` broadcasts to `values`; -1 drops a value."""
+    sums = np.zeros((*values.shape[:-1], 1 + bins), np.promote_types(values.dtype, np.int64))
+    flat_index = np.arange(1, sums.size + 1, 1 + bins).reshape(*values.shape[:-1], 1) + index
+    np.add.at(sums.reshape(-1), flat_index.reshape(-1), values.astype(sums.dtype).reshape(-1))
+    return sums[..., 1:]
+
+
+def _by_expert(experts: int, expert: Table, pairs: Table) -> Counts:
+    shape = *expert.shape[:2], expert.shape[2] * expert.shape[3]
+    return sum_into(experts, expert.reshape(shape), pairs.reshape(shape))
+
+
+def _field_by_field(operation: Callable[..., Any], *parts: Any) -> Any:
+    return type(parts[0])(*map(operation, *(vars(part).values() for part in parts)))
