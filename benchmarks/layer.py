@@ -27,6 +27,8 @@ from ultraep_vllm.hardware import MODELS
 from ultraep_vllm.runtime.costs import WINDOW_SECONDS, Costs
 from ultraep_vllm.runtime.expert_map import ExpertMap, Rows
 from ultraep_vllm.runtime.group import Group
+from ultraep_vllm.runtime.config import BalancerConfig
+from ultraep_vllm.runtime.selfcheck import check_copies
 from ultraep_vllm.runtime.store import ExpertStore
 from ultraep_vllm.runtime.tuning import REPEATS, seconds_once, typical
 
@@ -46,6 +48,7 @@ class Layer:
         if self.store and group:
             self.store.add_layer(self.weights)
             self.store.connect(relay=True, timeout=60)
+            check_copies(self.store, BalancerConfig())  # so that what is timed does move the weights
             one_each = Plan.empty(ranks, self.sizes.slots, device)
             one_each.slot_expert[:, 0] = self.store.neighbours(-1) * self.sizes.standing
             self.copy_time = max(group.gather(self._measured_copies(one_each, None)))
@@ -165,7 +168,9 @@ def main() -> None:
         layer = Layer(model, ranks, args.link_speed, device, group)
         for tokens in args.tokens:
             times = layer.times(*(zipf_loads(ranks, SHAPES[model].experts, args.skew, seed, tokens) for seed in (0, 1)))
-            results.append({"model": model, "tokens": tokens, "microseconds": times})
+            results.append(
+                {"model": model, "tokens": tokens, "microseconds": times, "copy_microseconds": layer.copy_time}
+            )
             gain, share = (times[other] / times["ours, prefetched"] for other in ("none", "uniform"))
             if speaks:
                 print_row([model, tokens, *(f"{times[p]:,.0f}" for p in POLICIES), f"{gain:.2f}x", f"{share:.1%}"])

@@ -78,11 +78,15 @@ def test_the_doctor_starts_its_own_ranks():
     )
 
 
-def test_the_layer_benchmark_measures_real_links():
+def test_the_layer_benchmark_measures_real_links(tmp_path):
+    """At the given link speed a copy would take half a minute, so only a measured one can take under a second."""
+    command = "-m", "benchmarks.layer", "--models", "tiny", "--tokens", 64, "--ranks", 2, "--link-speed", 1e-6, "--json"
     with two_hosts() as (host, _):
-        report = output_of(torchrun(host, "-m", "benchmarks.layer", "--models", "tiny", "--tokens", 64))
-    assert "link time measured" in report
-    assert "| tiny | 64 |" in report
+        output_of(torchrun(host, *command, tmp_path / "measured"))
+        output_of(host.start(sys.executable, *command, tmp_path / "modelled"))
+    measured, modelled = (json.loads((tmp_path / name).read_text())["results"][0] for name in ("measured", "modelled"))
+    assert 0 < measured["copy_microseconds"] < 1e6 < modelled["copy_microseconds"]
+    assert measured["microseconds"]["UltraEP"] < 1e6 < modelled["microseconds"]["UltraEP"]
 
 
 def test_the_training_example_serves_the_dashboard_and_writes_a_trace(tmp_path):
