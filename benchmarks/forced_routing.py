@@ -42,7 +42,7 @@ def _install(folder: Path) -> None:
     from ultraep_kernels.stream import entry
     from ultraep_vllm.cpu.exchange import Exchange
     from ultraep_vllm.cpu.experts import TorchExperts
-    from ultraep_vllm.executor.seams import wrap
+    from ultraep_vllm.patching import wrap
     from ultraep_vllm.runtime.balancer import Observer
     from ultraep_vllm.runtime.recorder import Recorder
 

@@ -9,7 +9,7 @@ import torch
 from tests.cuda_platform.kernels import BALANCED, SETUPS, expected_kernels
 from tests.support.cuda_platform.models import EXPERTS
 from ultraep_kernels.stream import bind_stream
-from ultraep_vllm.executor.seams import wrap
+from ultraep_vllm.patching import wrap
 from ultraep_vllm.runtime.errors import BalancerError
 
 # With `--moe-backend`: the kernels that users ask for, and those that our refusals name.

@@ -13,7 +13,7 @@ import torch
 from tests.cuda_platform.kernels import BALANCED
 from tests.support import gpu
 from tests.support.cuda_platform.models import EXPERTS, LAYERS, TOP_K, tiny_model
-from ultraep_vllm.executor.seams import wrap
+from ultraep_vllm.patching import wrap
 from ultraep_vllm.runtime import graphs
 from ultraep_vllm.runtime.balancer import Observer
 

@@ -1,26 +1,8 @@
 """Installing the package never breaks vLLM, whichever module a process imports first, and whichever version it is."""
 
-import json
-import subprocess
-import sys
-
 import pytest
 
-from tests.support.server import environment
-
-
-@pytest.fixture(scope="module")
-def in_new_process():
-    command = [sys.executable, "-m", "tests.support.imports"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, env=environment({}), text=True, **pipes) as forker:
-
-        def call(*request):
-            print(json.dumps(request), file=forker.stdin, flush=True)
-            if error := json.loads(forker.stdout.readline()):
-                pytest.fail(error, pytrace=False)
-
-        yield call
+from tests.support.serving import tiny
 
 
 @pytest.mark.parametrize(
@@ -49,3 +31,14 @@ def test_the_import_hook_imports_nothing_of_vllm(in_new_process):
 def test_another_vllm_is_left_alone_and_refuses_the_flag(in_new_process, tmp_path):
     (tmp_path / "config.yaml").write_text("moe-balancer: ultraep")
     in_new_process("another_version", str(tmp_path), str(tmp_path / "config.yaml"))
+
+
+@pytest.mark.parametrize(
+    ("module", "owner", "name"),
+    [
+        ("vllm.engine.arg_utils", "EngineArgs", "add_cli_args"),
+        ("vllm.v1.worker.worker_base", "WorkerWrapperBase", "init_device"),
+    ],
+)
+def test_a_lost_name_stops_only_a_start_with_the_flag(in_new_process, module, owner, name):
+    in_new_process("lost_name", tiny().path, module, owner, name)

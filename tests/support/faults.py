@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from ultraep_vllm.executor.seams import wrap
+from ultraep_vllm.patching import wrap
 from ultraep_vllm.runtime.memory import host
 
 VARIABLE = "ULTRAEP_TEST_FAULT"

@@ -9,6 +9,7 @@ import importlib
 import io
 import json
 import os
+import pkgutil
 import sys
 import traceback
 
@@ -20,9 +21,11 @@ _LIBRARIES = ["torch._dynamo", "torch._inductor.compile_fx", "transformers.proce
 
 def load_plugins_after(module):
     importlib.import_module(module)
+    # These take their keywords before anything has loaded the general plugins.
     if module == "vllm.entrypoints.llm":
-        # `LLM(...)` passes its keywords on before anything has loaded the general plugins.
         sys.modules[module].EngineArgs(moe_balancer="observe")
+    if module == "vllm.engine.arg_utils":
+        sys.modules[module].AsyncEngineArgs(moe_balancer="observe")
     from vllm.plugins import load_general_plugins
 
     load_general_plugins()
@@ -54,7 +57,10 @@ def hook_imports_nothing():
 def another_version(model, yaml):
     import vllm.platforms
 
-    vllm.__version__ = "0.36.0"
+    from ultraep_vllm.patching import Seams, wrap
+
+    vllm.__version__, patched = "0.36.0", set()
+    wrap(Seams, "_patch", lambda patch, seams, name, *args: patched.add(name) or patch(seams, name, *args))
     from ultraep_vllm.cpu import detect
 
     assert detect() is None
@@ -80,11 +86,42 @@ def another_version(model, yaml):
     assert not any(map(_our_wraps, (EngineArgs.add_cli_args, EngineArgs.create_engine_config)))
     assert not _our_wraps(WorkerWrapperBase.init_device)
     assert "ultraep_vllm.cpu.platform" not in sys.modules
+    assert patched == {"EngineArgs.__init__", "ArgumentParser.error"}  # the two that refuse the flag
+
+
+def lost_name(model, module, owner, name):
+    from ultraep_vllm.patching import after_import
+
+    after_import(module, lambda imported: delattr(getattr(imported, owner), name))
+    from vllm import EngineArgs
+
+    assert EngineArgs(model).create_engine_config().model_config.model == model
+    with pytest.raises(RuntimeError, match=rf"no {module}\.{owner}\.{name}, .* install the official vllm==0\.35"):
+        EngineArgs(model, moe_balancer="ultraep").create_engine_config()
+
+
+def every_seam_resolves():
+    from ultraep_vllm import cpu
+    from ultraep_vllm.cpu.seams import SEAMS as of_cpu
+    from ultraep_vllm.executor.seams import SEAMS as of_executor
+    from ultraep_vllm.patching import Seams
+
+    importlib.import_module("vllm.engine.arg_utils")
+    for module in pkgutil.iter_modules(cpu.__path__):  # their classes check their overrides
+        importlib.import_module(f"{cpu.__name__}.{module.name}")
+    for seams in (of_executor, of_cpu):
+        for entry in seams.table:
+            module, name = entry.split(":")
+            seams.check(name)
+            if not name.startswith("+"):
+                # To a table, a rename in vLLM is the same as one in the entry.
+                with pytest.raises(RuntimeError, match=rf"no {module}\.{name}_2, .* official vllm==0\.35"):
+                    Seams("a test", {f"{entry}_2": ""}).check(f"{name}_2")
 
 
 def _our_wraps(function):
     inner = getattr(function, "__wrapped__", None)
-    return 0 if inner is None else function.__code__.co_filename.endswith("executor/seams.py") + _our_wraps(inner)
+    return 0 if inner is None else function.__code__.co_filename.endswith("/patching.py") + _our_wraps(inner)
 
 
 if __name__ == "__main__":

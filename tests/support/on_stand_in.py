@@ -25,7 +25,7 @@ def reports(folder):
 def _install(folder):
     from tests.support import gpu
     from ultraep_kernels.stream.state import MIN_REPLICAS
-    from ultraep_vllm.executor.seams import wrap
+    from ultraep_vllm.patching import wrap
     from ultraep_vllm.runtime import balancer
 
     stand_in, asked = gpu.install(), []

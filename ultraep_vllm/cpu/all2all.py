@@ -6,15 +6,16 @@ from typing import Any
 
 import torch
 from vllm.distributed.device_communicators.base_device_communicator import All2AllManagerBase
-from vllm.model_executor.layers.fused_moe import all2all_utils
 
 from ultraep_vllm.cpu import deep_ep
+from ultraep_vllm.cpu.seams import SEAMS
 
 sys.modules["deep_ep"] = deep_ep
 
 from vllm.model_executor.layers.fused_moe.prepare_finalize.deepep_ht import DeepEPHTPrepareAndFinalize  # noqa: E402
 
 
+@SEAMS.subclass("DeepEPHTPrepareAndFinalize")
 class HostPrepareAndFinalize(DeepEPHTPrepareAndFinalize):
     """Without two demands of DeepEP's kernels: rows of whole 512-byte units, and results in bfloat16."""
 
@@ -27,12 +28,12 @@ class HostPrepareAndFinalize(DeepEPHTPrepareAndFinalize):
         return lambda: None
 
 
+@SEAMS.subclass("All2AllManagerBase")
 class DispatchManager(All2AllManagerBase):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)  # type: ignore[no-untyped-call]
         self._buffer = deep_ep.Buffer(self.cpu_group)
-        # vLLM imports this name only beside a GPU.
-        vars(all2all_utils)[DeepEPHTPrepareAndFinalize.__name__] = HostPrepareAndFinalize
+        SEAMS.set("+DeepEPHTPrepareAndFinalize", HostPrepareAndFinalize)
 
     def get_handle(self, kwargs: object) -> deep_ep.Buffer:
         return self._buffer

@@ -17,6 +17,7 @@ from vllm.v1.kv_cache_interface import KVCacheLayout  # type: ignore[attr-define
 
 from ultraep_vllm.cpu.attention import Rule, Sequence, attend, store
 from ultraep_vllm.cpu.limits import UnsupportedOnCpuError
+from ultraep_vllm.cpu.seams import SEAMS
 
 
 @dataclass
@@ -99,6 +100,7 @@ class SdpaAttention(AttentionImpl[Batch]):  # type: ignore[type-var]
         return output
 
 
+@SEAMS.subclass("AttentionBackend")
 class SdpaBackend(AttentionBackend):
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float32, torch.bfloat16, torch.float16]
 

@@ -11,8 +11,10 @@ from vllm.distributed.utils import get_distributed_timeout_or_none
 from ultraep_vllm.cpu.defaults import COLLECTIVE_TIMEOUT_SECONDS
 from ultraep_vllm.cpu.exchange import ROUND_BYTES, Exchange
 from ultraep_vllm.cpu.limits import DISPATCH_BACKEND
+from ultraep_vllm.cpu.seams import SEAMS
 
 
+@SEAMS.subclass("DeviceCommunicatorBase", own=["_gather_uneven", "_all2all"])
 class HostCommunicator(DeviceCommunicatorBase):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

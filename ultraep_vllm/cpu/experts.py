@@ -13,6 +13,7 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeig
 
 from ultraep_vllm.cpu.limits import UnsupportedOnCpuError
 from ultraep_vllm.cpu.matmul import linear, working_dtype
+from ultraep_vllm.cpu.seams import SEAMS
 
 Activation = Callable[[torch.Tensor], torch.Tensor]
 
@@ -36,6 +37,7 @@ _ACTIVATIONS: dict[MoEActivation, Activation] = {
 }
 
 
+@SEAMS.subclass("FusedMoEExpertsModular", own=["before_row"])
 class TorchExperts(modular_kernel.FusedMoEExpertsModular):
     """Runs the local experts one after another, in the order of their rows.
 

@@ -13,6 +13,7 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
 from ultraep_vllm.cpu import forking, orphans, process_patches
+from ultraep_vllm.cpu.seams import SEAMS
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 logger = init_logger("vllm.ultraep.cpu")
 
 
+@SEAMS.subclass("CpuPlatform", own=["local_ranks", "device_count"])
 class TorchCpuPlatform(CpuPlatform):
     simple_compile_backend = "eager"
     local_ranks = 1  # of one engine; a worker sets it
@@ -39,7 +41,7 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def device_count(cls) -> int:
-        """vLLM divides by this to tell which ranks share a host."""
+        """vLLM divides by this to tell which ranks share a host. Its own platform passes the call on to torch."""
         return cls.local_ranks
 
     @classmethod
@@ -82,7 +84,6 @@ class TorchCpuPlatform(CpuPlatform):
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from ultraep_vllm.cpu import defaults
 
-        process_patches.install()
         defaults.fill_in(vllm_config)
         if vllm_config.model_config is not None:
             logger.warning_once("vLLM found no accelerator: ultraep-vllm's CPU platform runs the model.")

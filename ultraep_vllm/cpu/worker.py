@@ -9,13 +9,14 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from ultraep_vllm.cpu import memory, process_patches, worker_patches
+from ultraep_vllm.cpu import memory, worker_patches
 from ultraep_vllm.cpu.platform import TorchCpuPlatform
+from ultraep_vllm.cpu.seams import SEAMS
 
 
+@SEAMS.subclass("CPUWorker", own=["_ranks_on_host"])
 class TorchCpuWorker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        process_patches.install()
         worker_patches.install()
         # CPUWorker's own constructor only binds memory to a NUMA node, through the extension.
         Worker.__init__(self, *args, **kwargs)
@@ -50,7 +51,7 @@ class TorchCpuWorker(CPUWorker):
             # As on a GPU, the largest batch comes first: a graph traced on one token would hold for one token only.
             self.model_runner.profile_run()
         # One token through the model: a layer that needs a missing kernel fails now, not in the first request.
-        self.model_runner._dummy_run(1)
+        SEAMS.get("StandaloneCPUModelRunner._dummy_run", on=self.model_runner)(1)
         memory.keep_freed_memory()
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         return CompilationTimes(language_model=self.compilation_config.compilation_time, encoder=0.0)

@@ -1,7 +1,9 @@
 """The vLLM plugin. vLLM imports this in every process, so all else is imported late."""
 
+import contextlib
 import functools
 
+from ultraep_vllm.runtime.errors import BalancerError
 from ultraep_vllm.supported import mismatch
 
 
@@ -10,13 +12,12 @@ def register() -> None:
     """The `vllm.general_plugins` entry point. Without the flag, what it installs does nothing."""
     import vllm
 
-    from ultraep_vllm.executor import flags
-
-    flags.install(vllm)
+    register_early()
     if not mismatch(vllm.__version__):
         from ultraep_vllm.executor import engine
 
-        engine.install()
+        with contextlib.suppress(BalancerError):  # a lost name must not stop plain vLLM; the flag raises it again
+            engine.install()
 
 
 @functools.cache
@@ -27,6 +28,6 @@ def register_early() -> None:
     it is still being imported. Any of its modules may be half imported then, so this and its hook import none.
     """
     from ultraep_vllm.executor import flags
-    from ultraep_vllm.executor.seams import after_import
+    from ultraep_vllm.patching import after_import
 
-    after_import(("vllm.engine.arg_utils", "vllm.entrypoints.llm"), flags.install)
+    after_import("vllm.engine.arg_utils", flags.install)

@@ -6,12 +6,11 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
-import vllm.plugins
 from vllm.logger import init_logger
 
 from ultraep_vllm.executor.choice import Choice
 from ultraep_vllm.executor.engine import READ_METHOD, decode
-from ultraep_vllm.executor.seams import require, wrap
+from ultraep_vllm.executor.seams import SEAMS
 from ultraep_vllm.executor.support import expert_parallel_ranks
 from ultraep_vllm.report import Report, Setup
 
@@ -22,8 +21,9 @@ logger = init_logger("vllm.ultraep")
 
 @functools.cache
 def install() -> None:
+    SEAMS.check("AsyncMPClient._call_utility_async", "MPClient.core_engine", "EngineCore._idle_state_callbacks")
     # An endpoint plugin's own entry point loads only when VLLM_PLUGINS names it; the flag is our consent.
-    wrap(vllm.plugins, "load_endpoint_plugins", lambda load, *args: [*load(*args), Endpoints()])
+    SEAMS.wrap("load_endpoint_plugins", lambda load, *args: [*load(*args), Endpoints()])
 
 
 class Endpoints:
@@ -39,7 +39,7 @@ class Endpoints:
         self._engine: Any = None
         self._monitor = Monitor(self._fetch)
         attach(app, self._monitor, advice_for)
-        wrap(app.router, "lifespan_context", self._polling)
+        SEAMS.wrap("Router.lifespan_context", self._polling, on=app.router)
 
     async def init_state(self, engine_client: Any, state: object, args: object) -> None:
         from ultraep_server import Metrics
@@ -47,11 +47,9 @@ class Endpoints:
         self._engine = engine_client
         if engine_client is None:  # the render server
             return
-        core = engine_client.engine_core
-        require(core, "_call_utility_async", "core_engine", "client_index")
-        if core.client_index == 0:  # every API server reads the same totals, so one reports them
+        if engine_client.engine_core.client_index == 0:  # every API server reads the same totals, so one reports them
             self._monitor.subscribe(Metrics().update)
-            wrap(engine_client, "do_log_stats", self._log_stats)
+            SEAMS.wrap("EngineClient.do_log_stats", self._log_stats, on=engine_client)
 
     @asynccontextmanager
     async def _polling(self, lifespan: Callable[[Any], Any], app: object) -> AsyncIterator[Any]:

@@ -1,16 +1,15 @@
 """Start the balancer in each worker, and carry its counters through the engine without holding up a step."""
 
+import functools
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 import msgspec
 import numpy as np
-from vllm.v1.engine.core import EngineCore
-from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from ultraep_vllm.executor.choice import Choice
-from ultraep_vllm.executor.seams import wrap
+from ultraep_vllm.executor.seams import SEAMS
 from ultraep_vllm.report import Report
 
 READ_METHOD = "ultraep_report"
@@ -25,12 +24,14 @@ def decode(content: bytes) -> Report:
     return msgspec.msgpack.decode(content, type=Report, dec_hook=lambda _, of: np.frombuffer(*of[:2]).reshape(of[2]))
 
 
+@functools.cache
 def install() -> None:
-    wrap(WorkerWrapperBase, "init_device", _init_worker)
-    setattr(EngineCore, READ_METHOD, _report)
+    SEAMS.check("VllmConfig.additional_config", "WorkerWrapperBase.vllm_config")
+    SEAMS.wrap("WorkerWrapperBase.init_device", _init_worker)
+    SEAMS.set(f"+EngineCore.{READ_METHOD}", _report)
 
 
-def _init_worker(original: Callable[..., None], wrapper: WorkerWrapperBase) -> None:
+def _init_worker(original: Callable[..., None], wrapper: Any) -> None:
     original(wrapper)
     choice = Choice.read(wrapper.vllm_config.additional_config)
     if choice is not None and choice.mode != "none":

@@ -13,7 +13,7 @@ from vllm.v1.worker.ubatching import dbo_current_ubatch_id
 
 from ultraep_vllm.executor.batch import mask_padding, padding_of, tokens_of_all_ranks
 from ultraep_vllm.executor.collectives import adopt_first_routing, sum_counts
-from ultraep_vllm.executor.seams import require, wrap
+from ultraep_vllm.executor.seams import SEAMS
 from ultraep_vllm.runtime.balancer import Balancer, Observer, Spread
 from ultraep_vllm.runtime.errors import BalancerError
 
@@ -28,8 +28,7 @@ class BalancedRoutedExperts(RoutedExperts):
     _banks: Sequence[Observer] = ()
 
     def __init__(self, layer_name: str, dtype: torch.dtype, moe_config: FusedMoEConfig, *args: Any, **kwargs: Any):
-        require(moe_config, "require_decomposed_backend")
-        moe_config.require_decomposed_backend = True  # a fused backend would route by itself
+        SEAMS.set("FusedMoEConfig.require_decomposed_backend", True, on=moe_config)  # a fused one routes by itself
         super().__init__(layer_name, dtype, moe_config, *args, **kwargs)
         BalancedRoutedExperts.on_created(self)
 
@@ -50,12 +49,12 @@ class BalancedRoutedExperts(RoutedExperts):
         # In a spread batch each rank answers for its own pairs, so there the ranks need not agree.
         self._must_agree = shares_tokens and not self._is_spread and isinstance(banks[0], Balancer)
         if self._is_gathered:
-            wrap(kernel.prepare_finalize, "prepare", self._route_after_gather)
+            SEAMS.wrap("FusedMoEPrepareAndFinalizeModular.prepare", self._route_after_gather, kernel.prepare_finalize)
         if hasattr(kernel.fused_experts, "before_row"):
             # This kernel takes one expert at a time, so the copy overlaps the standing rows' work.
             kernel.fused_experts.before_row = self._before_row
         else:
-            wrap(kernel.fused_experts, "apply", self._apply_when_filled)
+            SEAMS.wrap("FusedMoEExpertsModular.apply", self._apply_when_filled, on=kernel.fused_experts)
 
     @property
     def _balancer(self) -> Observer:
@@ -98,6 +97,7 @@ class BalancedRoutedExperts(RoutedExperts):
 
 def override_experts(model: ModelConfig, on_created: Callable[[BalancedRoutedExperts], None]) -> None:
     """vLLM looks an override up by exact class name. These subclasses of its own change only how weights load."""
+    SEAMS.check("RoutedExperts.forward_modular")
     subclasses: list[type] = []
     if model.hf_text_config.model_type == "gpt_oss":
         from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts

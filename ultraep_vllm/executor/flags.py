@@ -13,30 +13,30 @@ from typing import Any
 import vllm
 
 from ultraep_vllm.executor.choice import CONFIG_KEY, MODE_KEY, MODES, Choice, merged
-from ultraep_vllm.executor.seams import wrap
+from ultraep_vllm.executor.seams import SEAMS
 from ultraep_vllm.runtime.errors import BalancerError
 from ultraep_vllm.supported import mismatch
 
 
-def install(module: ModuleType) -> None:
-    if hasattr(module, "EngineArgs"):  # another version of vLLM may keep it elsewhere
-        _install_once(module.EngineArgs)
-
-
-@functools.cache
-def _install_once(engine_args: type) -> None:
-    for arguments in (engine_args, *engine_args.__subclasses__()):
-        wrap(arguments, "__init__", _take_keywords)
-    if mismatch(vllm.__version__):
-        # Another version gets no patch that relies on how it works: only a command that fails anyway changes.
-        wrap(argparse.ArgumentParser, "error", _explain_unknown_flag)
+def install(arg_utils: ModuleType) -> None:
+    """A vLLM that cannot take the flags gets no patch that relies on how it works: it only refuses them."""
+    if not (problem := mismatch(vllm.__version__)):
+        try:
+            SEAMS.check("EngineArgs.add_cli_args", "EngineArgs.additional_config", "EngineArgs.create_engine_config")
+        except BalancerError as error:
+            problem = str(error)
+    if problem:
+        SEAMS.wrap("ArgumentParser.error", functools.partial(_explain_unknown_flag, problem))
     else:
-        wrap(engine_args, "add_cli_args", _add_flags)
-        wrap(engine_args, "create_engine_config", _create_checked_config)
+        SEAMS.wrap("EngineArgs.add_cli_args", _add_flags)
+        SEAMS.wrap("EngineArgs.create_engine_config", _create_checked_config)
+    if hasattr(arg_utils, "EngineArgs"):  # another version of vLLM may keep it elsewhere
+        for arguments in (arg_utils.EngineArgs, *arg_utils.EngineArgs.__subclasses__()):
+            SEAMS.wrap("EngineArgs.__init__", functools.partial(_take_keywords, problem), on=arguments)
 
 
-def _explain_unknown_flag(original: Callable[..., None], parser: argparse.ArgumentParser, message: str) -> None:
-    original(parser, f"{message}. {mismatch(vllm.__version__)}" if "--moe-balancer" in message else message)
+def _explain_unknown_flag(problem: str, fail: Callable[..., None], parser: object, message: str) -> None:
+    fail(parser, f"{message}. {problem}" if "--moe-balancer" in message else message)
 
 
 def _add_flags(original: Callable[..., argparse.ArgumentParser], *args: Any, **kwargs: Any) -> argparse.ArgumentParser:
@@ -64,7 +64,7 @@ def _add_flags(original: Callable[..., argparse.ArgumentParser], *args: Any, **k
             parser.error(str(error))
         return parsed, rest
 
-    wrap(parser, "parse_known_args", parse_and_merge)
+    SEAMS.wrap("ArgumentParser.parse_known_args", parse_and_merge, on=parser)
     return parser
 
 
@@ -75,11 +75,11 @@ def _parse_json(text: str) -> Any:
         raise argparse.ArgumentTypeError(f"not JSON ({error}); write it as '{{\"slots\": 4}}'") from None
 
 
-def _take_keywords(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _take_keywords(problem: str | None, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     mode, settings = kwargs.pop(MODE_KEY, None), kwargs.pop(CONFIG_KEY, None)
     if mode is not None or settings is not None:
         kwargs["additional_config"] = merged(kwargs.get("additional_config"), mode, settings)
-    if (problem := mismatch(vllm.__version__)) and Choice.read(kwargs.get("additional_config")):
+    if problem and Choice.read(kwargs.get("additional_config")):
         raise BalancerError(problem)
     original(*args, **kwargs)
 
@@ -88,8 +88,9 @@ def _create_checked_config(original: Callable[..., Any], arguments: Any, *args: 
     choice = Choice.read(arguments.additional_config)
     if choice is None:
         return original(arguments, *args, **kwargs)
-    from ultraep_vllm.executor import api, support
+    from ultraep_vllm.executor import api, engine, support
 
+    engine.install()  # without the flag, its error was held back
     api.install()
     if choice.mode == "none":
         return original(arguments, *args, **kwargs)

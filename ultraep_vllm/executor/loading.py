@@ -11,7 +11,7 @@ from ultraep_vllm.executor import all2all, weights
 from ultraep_vllm.executor.choice import Choice
 from ultraep_vllm.executor.experts import BalancedRoutedExperts
 from ultraep_vllm.executor.placement import placed_homes
-from ultraep_vllm.executor.seams import wrap
+from ultraep_vllm.executor.seams import SEAMS
 from ultraep_vllm.executor.tensors import expert_tensors
 from ultraep_vllm.runtime.errors import BalancerError
 from ultraep_vllm.runtime.expert_map import ExpertMap, Layout, Rows, linear_homes
@@ -41,12 +41,12 @@ class Loading:
         if self.layers and config.num_experts != self.layers[0].moe_config.num_experts:
             raise BalancerError("the model's layers differ in their number of experts: drop --moe-balancer")
         if self._choice.mode == "ultraep":
-            if getattr(method, "uses_meta_device", False):
+            if method.uses_meta_device:
                 raise BalancerError(
                     "experts that are quantized while they load cannot be balanced: use a checkpoint that is already "
                     "quantized, or drop --quantization"
                 )
-            wrap(method, "process_weights_after_loading", self._share)
+            SEAMS.wrap("FusedMoEMethodBase.process_weights_after_loading", self._share, on=method)
         self.layers.append(layer)
 
     @cached_property
@@ -59,8 +59,8 @@ class Loading:
         rows = Rows.for_experts(moe.num_experts, self._group.size, settings.slots, max(parallel.num_ubatches, 1))
         backend = parallel.all2all_backend if moe.moe_parallel_config.use_all2all_kernels else None
         # Layers can be quantized differently. A method that has no choice of kernel names none.
-        kernels = {getattr(vars(layer.quant_method).get("experts_cls"), "__name__", "") for layer in self.layers}
-        for kernel in sorted(kernels):
+        kernels = {SEAMS.optional("experts_cls", on=layer.quant_method) for layer in self.layers}
+        for kernel in sorted(each.__name__ if each else "" for each in kernels):
             rows = all2all.fitted(rows, backend, kernel, may_change_slots=settings.slots is None)
         home = linear_homes(len(self.layers), moe.num_experts, rows.ranks)
         if settings.placement is not None:

@@ -1,50 +1,65 @@
-"""The ways in which the plugin reaches into vLLM. Each fails at start if the name that it needs is gone."""
+"""Every name of vLLM's that the executor patches, adds or overrides, that is private, or that few objects have."""
 
-import functools
-import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
-from typing import Any
+from ultraep_vllm.patching import Seams
 
-from ultraep_vllm.runtime.errors import BalancerError
-from ultraep_vllm.supported import SUPPORTED_VLLM
-
-
-def require(owner: object, *names: str) -> None:
-    for name in names:
-        if not hasattr(owner, name):
-            raise BalancerError(
-                f"this build of vLLM has no {getattr(owner, '__name__', type(owner).__name__)}.{name}, which "
-                f"--moe-balancer needs: install the official vllm=={SUPPORTED_VLLM}.*"
-            )
-
-
-def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
-    """From now on `owner.name(...)` is `wrapper(original, ...)`."""
-    require(owner, name)
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    is_static = isinstance(owner, type) and isinstance(vars(owner).get(name), staticmethod)
-    setattr(owner, name, staticmethod(wrapped) if is_static else wrapped)
-
-
-def after_import(modules: Sequence[str], callback: Callable[[ModuleType], None]) -> None:
-    """Call `callback` with each of `modules` whose import has not yet begun, as soon as that import ends."""
-
-    class Finder:
-        def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-            spec = PathFinder.find_spec(name, path) if name in modules else None
-            if spec is not None:
-                wrap(spec.loader, "exec_module", then_call)
-            return spec
-
-    def then_call(execute: Callable[[ModuleType], None], module: ModuleType) -> None:
-        execute(module)
-        callback(module)
-
-    sys.meta_path.insert(0, Finder())
+_MODELS = "vllm.model_executor"
+_MOE, _QUANTIZATION = f"{_MODELS}.layers.fused_moe", f"{_MODELS}.layers.quantization"
+_TABLE = {
+    # In every process, with or without the flag.
+    "vllm.engine.arg_utils:EngineArgs.__init__": "to take our keywords",
+    "vllm.engine.arg_utils:EngineArgs.add_cli_args": "to add our flags",
+    "vllm.engine.arg_utils:EngineArgs.additional_config": "to carry the flags' values",
+    "vllm.engine.arg_utils:EngineArgs.create_engine_config": "to refuse setups that cannot be balanced",
+    "argparse:ArgumentParser.parse_known_args": "to move the flags' values into additional_config",
+    "argparse:ArgumentParser.error": "to say why our flag is unknown, only in a vLLM that cannot take it",
+    "vllm.config.vllm:VllmConfig.additional_config": "to find the flags' values in a worker",
+    "vllm.v1.worker.worker_base:WorkerWrapperBase.vllm_config": "likewise",
+    "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device": "to attach to a worker before it loads the model",
+    "vllm.v1.engine.core:+EngineCore.ultraep_report": "to pass the workers' counters on",
+    # In the API server.
+    "vllm.plugins:load_endpoint_plugins": "to add our routes without VLLM_PLUGINS",
+    "starlette.routing:Router.lifespan_context": "to poll the engine while the server runs",
+    "vllm.engine.protocol:EngineClient.do_log_stats": "to log our line after vLLM's",
+    "vllm.v1.engine.core_client:AsyncMPClient._call_utility_async": "to ask one engine, and not all",
+    "vllm.v1.engine.core_client:MPClient.core_engine": "to name that engine",
+    "vllm.v1.engine.core:EngineCore._idle_state_callbacks": "to collect the counters when no step follows",
+    # In a worker.
+    "vllm.v1.worker.gpu_worker:+Worker.ultraep": "to let a worker extension find the balancer",
+    "vllm.v1.worker.gpu_worker:+Worker.ultraep_report": "to answer for the counters",
+    "vllm.v1.worker.gpu_worker:Worker.load_model": "to start the balancer once the weights are there",
+    "vllm.v1.worker.gpu_worker:Worker.compile_or_warm_up_model": "to forget the warm-up's batches",
+    "vllm.v1.worker.gpu_worker:Worker.reload_weights": "refused: other ranks read these weights",
+    "vllm.v1.worker.gpu_worker:Worker.reset_weights": "likewise",
+    "vllm.v1.worker.gpu_worker:Worker.save_sharded_state": "refused: it would save the slots too",
+    "vllm.v1.worker.gpu_worker:Worker.save_tensorized_model": "likewise",
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner.execute_model": "to end each batch, in the CPU's runner too",
+    "torch.cuda:CUDAGraph.capture_begin": "to finish copies before a capture (runtime/graphs.py)",
+    "torch.cuda:CUDAGraph.capture_end": "to note which layers a graph plans",
+    "torch.cuda:CUDAGraph.replay": "to count those layers, whose Python a replay skips",
+    # While the model loads.
+    f"{_MODELS}.model_loader.base_loader:BaseModelLoader.create_model": "to fix the layout before weights load",
+    f"{_MOE}.config:FusedMoEConfig.require_decomposed_backend": "to get a kernel that takes our ids",
+    f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase.process_weights_after_loading": "to add slots and share rows",
+    f"{_MOE}.config:FusedMoEParallelConfig.enable_eplb": "to get the same activation scales on all ranks",
+    f"{_MOE}.config:FusedMoEConfig.num_experts": "to count the rows of all ranks, slots included",
+    f"{_MOE}.routed_experts:RoutedExperts.global_num_experts": "likewise",
+    f"{_MOE}.config:FusedMoEConfig.num_local_experts": "to count this rank's rows, slots included",
+    f"{_QUANTIZATION}.fp8:num_experts": "likewise, where a quantization method keeps its own count",
+    f"{_QUANTIZATION}.mxfp4:num_experts": "likewise",
+    f"{_MOE}.unquantized_fused_moe_method:experts_cls": "to fit the number of slots to the kernel",
+    f"{_QUANTIZATION}.fp8:experts_cls": "likewise",
+    f"{_MOE}.routed_experts:_uses_global_input_scale": "to leave alone scales that cover all ranks' experts",
+    f"{_MODELS}.utils:_is_live": "to skip tensors that no kernel reads",
+    f"{_QUANTIZATION}.utils.flashinfer_fp4_moe:localized_shards": "to refuse weights that are split between dies",
+    f"{_MOE}.config:FusedMoEQuantConfig._w1": "to find the scales that a replica needs",
+    f"{_MOE}.config:FusedMoEQuantConfig._w2": "likewise",
+    f"{_MOE}.config:FusedMoEQuantConfig._a1": "likewise",
+    f"{_MOE}.config:FusedMoEQuantConfig._a2": "likewise",
+    f"{_MOE}.routed_experts:RoutedExperts._ensure_moe_quant_config_init": "to time a layer before its first batch",
+    # In each batch.
+    f"{_MOE}.routed_experts:RoutedExperts.forward_modular": "to send each pair to its home or a replica",
+    f"{_MOE}.modular_kernel:FusedMoEPrepareAndFinalizeModular.prepare": "to do so after an all-gather",
+    f"{_MOE}.modular_kernel:FusedMoEExpertsModular.apply": "to wait until the slots are filled, and to time it",
+    f"{_MOE}.fused_moe:_moe_config_shape": "to keep the tile sizes that were tuned without slots",
+}
+SEAMS = Seams("--moe-balancer", _TABLE)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import torch
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
+from ultraep_vllm.executor.seams import SEAMS
 from ultraep_vllm.runtime.errors import BalancerError
 from ultraep_vllm.runtime.group import Group
 
@@ -53,7 +54,7 @@ def expert_tensors(layer: RoutedExperts, group: Group) -> list[torch.Tensor]:
 
 def _tensors(layer: RoutedExperts) -> Iterator[tuple[str, torch.Tensor]]:
     method = layer.quant_method
-    if getattr(layer, "localized_shards", None):
+    if SEAMS.optional("localized_shards", on=layer):
         raise _opaque(layer, "weights")
     held = [*layer.named_parameters(remove_duplicate=False), *layer.named_buffers(remove_duplicate=False)]
     held += [*vars(layer).items(), *vars(method).items()]
@@ -63,14 +64,13 @@ def _tensors(layer: RoutedExperts) -> Iterator[tuple[str, torch.Tensor]]:
         configs.append(method.moe_kernel.fused_experts.quant_config)
     for config in filter(None, configs):
         for operand in ("_w1", "_w2", "_a1", "_a2"):
-            description = vars(getattr(config, operand))
+            description = vars(SEAMS.get(f"FusedMoEQuantConfig.{operand}", on=config))
             if not isinstance(description["scale"], torch.Tensor | None):
                 raise _opaque(layer, "scales", _OTHER_MXFP4_KERNEL)
             held += [(f"{operand}.{part}", value) for part, value in description.items()]
     for name, value in held:
         name = name.removeprefix("_experts_").lstrip("_")
-        is_live = isinstance(value, torch.Tensor) and value.numel() and not getattr(value, "retired", False)
-        if is_live and not _NOT_OF_EXPERTS.fullmatch(name):
+        if isinstance(value, torch.Tensor) and SEAMS.get("_is_live")(value) and not _NOT_OF_EXPERTS.fullmatch(name):
             yield name, value
 
 

@@ -9,6 +9,7 @@ from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context, set_forward_context
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
+from ultraep_vllm.executor.seams import SEAMS
 from ultraep_vllm.runtime.group import Group
 from ultraep_vllm.runtime.tuning import REPEATS, seconds_once, typical
 
@@ -48,10 +49,9 @@ def _kernel_seconds(layer: RoutedExperts, config: VllmConfig, ids: torch.Tensor,
     """The whole layer runs, with its dispatch and combine, so that the kernel gets its input in the form it needs."""
     moe, method, times = layer.moe_config, layer.quant_method, list[float]()
     assert method.moe_kernel is not None
-    kernel: Any = method.moe_kernel.fused_experts
-    apply: Callable[..., Any] = kernel.apply
+    kernel = method.moe_kernel.fused_experts
 
-    def timed(*args: Any, **kwargs: Any) -> Any:
+    def timed(apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         results: list[Any] = []
         times.append(seconds_once(device, lambda: results.append(apply(*args, **kwargs))))
         return results[0]
@@ -65,9 +65,9 @@ def _kernel_seconds(layer: RoutedExperts, config: VllmConfig, ids: torch.Tensor,
         stack.enter_context(set_forward_context(None, config, tokens, sizes))
         if ranks := get_forward_context().dp_metadata:
             stack.enter_context(ranks.sp_local_sizes(moe.sp_size))
-        vars(kernel)["apply"] = timed
-        stack.callback(vars(kernel).pop, "apply")
-        layer._ensure_moe_quant_config_init()
+        SEAMS.wrap("FusedMoEExpertsModular.apply", timed, on=kernel)
+        stack.callback(delattr, kernel, "apply")
+        SEAMS.get("RoutedExperts._ensure_moe_quant_config_init", on=layer)()
         for _ in range(1 + REPEATS):
             layer.forward_modular(x.clone(), weights.clone(), ids.clone())
     return typical(times, device) if times else 0.0  # vLLM skips the kernel on a rank that receives no token

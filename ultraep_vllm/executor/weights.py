@@ -8,10 +8,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from vllm.distributed import get_ep_group
-from vllm.model_executor.layers.fused_moe import fused_moe
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
-from ultraep_vllm.executor.seams import require, wrap
+from ultraep_vllm.executor.seams import SEAMS
 from ultraep_vllm.report import Counts
 from ultraep_vllm.runtime.errors import BalancerError
 from ultraep_vllm.runtime.expert_map import Rows, linear_homes
@@ -21,10 +20,10 @@ from ultraep_vllm.runtime.tuning import ExpertShape
 
 def loaded_tensors(layer: RoutedExperts) -> list[torch.Tensor]:
     """The checkpoint's per-expert tensors. They go by name: a first dimension can equal the expert count by chance."""
-    has_global_scales = getattr(layer.quant_method, "use_global_sf", False)
+    covers_all_ranks = SEAMS.get("_uses_global_input_scale")
     tensors: list[torch.Tensor] = []
     for name, tensor in layer.named_parameters(recurse=False):
-        if not name.startswith(("w13_", "w2_")) or not tensor.numel() or (has_global_scales and "input_scale" in name):
+        if not name.startswith(("w13_", "w2_")) or not tensor.numel() or covers_all_ranks(layer.quant_method, name):
             continue
         if tensor.shape[:1] != (layer.local_num_experts,) or not tensor.is_contiguous():
             raise BalancerError(
@@ -69,12 +68,12 @@ def add_slots(layer: RoutedExperts, sizes: Rows) -> None:
         rows = row_bytes_of(tensor)
         rows = torch.cat([rows, rows[:1].expand(sizes.per_rank - len(rows), -1)])
         tensor.data = rows.view(tensor.dtype).view(sizes.per_rank, *tensor.shape[1:])
-    config = layer.moe_config
-    config.num_experts = layer.global_num_experts = sizes.ranks * sizes.per_rank
-    config.num_local_experts = sizes.per_rank
+    SEAMS.set("FusedMoEConfig.num_experts", sizes.ranks * sizes.per_rank, on=layer.moe_config)
+    SEAMS.set("RoutedExperts.global_num_experts", sizes.ranks * sizes.per_rank, on=layer)
+    SEAMS.set("FusedMoEConfig.num_local_experts", sizes.per_rank, on=layer.moe_config)
     for owner in (layer, layer.quant_method):
-        if "num_experts" in vars(owner):  # where some quantization methods note the local count
-            vars(owner)["num_experts"] = sizes.per_rank
+        if SEAMS.optional("num_experts", on=owner) is not None:
+            SEAMS.set("num_experts", sizes.per_rank, on=owner)
     layer.update_expert_map()
 
 
@@ -82,8 +81,7 @@ def add_slots(layer: RoutedExperts, sizes: Rows) -> None:
 def equal_activation_scales(layer: RoutedExperts) -> Iterator[None]:
     """vLLM gives static activation scales one value over all ranks only when it is told that experts move."""
     parallel = layer.moe_config.moe_parallel_config
-    require(parallel, "enable_eplb")
-    parallel.enable_eplb = True
+    SEAMS.set("FusedMoEParallelConfig.enable_eplb", True, on=parallel)
     try:
         yield
     finally:
@@ -97,4 +95,4 @@ def keep_tuned_configs(sizes: Rows) -> None:
         experts, width = lookup(*args)
         return (sizes.standing if experts == sizes.per_rank else experts), width
 
-    wrap(fused_moe, "_moe_config_shape", without_slots)
+    SEAMS.wrap("_moe_config_shape", without_slots)

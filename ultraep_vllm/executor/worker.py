@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from vllm.distributed import get_ep_group, get_tp_group
 from vllm.logger import init_logger
-from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.models.utils import extract_layer_index
 
 from ultraep_vllm.executor import timing, weights
@@ -17,7 +16,8 @@ from ultraep_vllm.executor.collectives import sum_counts
 from ultraep_vllm.executor.engine import READ_METHOD, encode
 from ultraep_vllm.executor.experts import override_experts
 from ultraep_vllm.executor.loading import Loading
-from ultraep_vllm.executor.seams import wrap
+from ultraep_vllm.executor.seams import SEAMS
+from ultraep_vllm.runtime import graphs
 from ultraep_vllm.runtime.balancer import Observer
 from ultraep_vllm.runtime.errors import BalancerError
 from ultraep_vllm.runtime.group import Group
@@ -29,17 +29,19 @@ logger = init_logger("vllm.ultraep")
 
 def attach(worker: Any, choice: Choice) -> None:
     """Call this once the worker has its device and its groups, and before it loads the model."""
-    worker.ultraep = life = WorkerBalancer(worker, choice)
+    SEAMS.check(*(f"CUDAGraph.{method}" for method in graphs.HOOKS))  # the runtime patches these, and knows no table
+    life = WorkerBalancer(worker, choice)
+    SEAMS.set("+Worker.ultraep", life, on=worker)
     override_experts(worker.vllm_config.model_config, life.loading.adopt)
-    wrap(BaseModelLoader, "create_model", life.build_and_lay_out)
-    wrap(worker, "load_model", life.load_and_start)
-    wrap(worker, "compile_or_warm_up_model", life.warm_up_and_forget)
+    SEAMS.wrap("BaseModelLoader.create_model", life.build_and_lay_out)
+    SEAMS.wrap("Worker.load_model", life.load_and_start, on=worker)
+    SEAMS.wrap("Worker.compile_or_warm_up_model", life.warm_up_and_forget, on=worker)
     # Dummy batches come through here too, and so does the replay of a graph, which runs none of a layer's Python.
-    wrap(worker.model_runner, "execute_model", life.run_and_finish)
+    SEAMS.wrap("GPUModelRunner.execute_model", life.run_and_finish, on=worker.model_runner)
     if choice.mode == "ultraep":
         for method in ("reload_weights", "reset_weights", "save_sharded_state", "save_tensorized_model"):
-            wrap(worker, method, _refuse)
-    setattr(worker, READ_METHOD, life.report)
+            SEAMS.wrap(f"Worker.{method}", _refuse, on=worker)
+    SEAMS.set(f"+Worker.{READ_METHOD}", life.report, on=worker)
 
 
 def _refuse(method: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
@@ -85,24 +87,14 @@ class WorkerBalancer:
         for number, layer in enumerate(loading.layers):
             layer.bind(self.banks, number)
         self._recorder = self.banks[0].router.recorder
-        name, numbers = (
-            vllm_config.model_config.served_model_name,
-            [extract_layer_index(each.layer_name) for each in loading.layers],
-        )
-        self._setup = setup = self._recorder.setup(str(name), self._choice.mode, shape, numbers, config.overridden)
+        name = str(vllm_config.model_config.served_model_name)
+        numbers = [extract_layer_index(layer.layer_name) for layer in loading.layers]
+        self._setup = setup = self._recorder.setup(name, self._choice.mode, shape, numbers, config.overridden)
         if self._group.rank == 0:
             logger.info(
-                "UltraEP self-check passed. Mode %s: %d MoE layers, %d ranks in domains of %d, %d slots a rank, "
-                "copy cost %d, batches of %d tokens or more are planned.",
-                *(
-                    setup.mode,
-                    len(numbers),
-                    setup.ranks,
-                    loading.domain_size,
-                    setup.slots,
-                    setup.copy_cost,
-                    setup.min_tokens,
-                ),
+                f"UltraEP self-check passed. Mode {setup.mode}: {len(numbers)} MoE layers, {setup.ranks} ranks in "
+                f"domains of {loading.domain_size}, {setup.slots} slots a rank, copy cost {setup.copy_cost}, "
+                f"batches of {setup.min_tokens} tokens or more are planned."
             )
             if setup.min_tokens > largest_batch:
                 logger.warning(

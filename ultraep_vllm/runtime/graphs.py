@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ultraep_vllm.patching import wrap
 from ultraep_vllm.runtime.balancer import Observer
 
 # For each balancer, its router's `is_planned`: from before the present capture, and of the layers in each graph.
@@ -25,17 +26,13 @@ def watch_graphs(balancer: Observer) -> None:
 
 @functools.cache
 def _hook(graph_class: type) -> None:
-    for name, hook in (("capture_begin", _before_capture), ("capture_end", _before_end), ("replay", _before_replay)):
-        setattr(graph_class, name, _after(hook, getattr(graph_class, name)))
+    for name, hook in HOOKS.items():
+        wrap(graph_class, name, functools.partial(_after, hook))
 
 
-def _after(hook: Callable[[Any], None], method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def hooked(graph: object, *args: Any, **kwargs: Any) -> Any:
-        hook(graph)
-        return method(graph, *args, **kwargs)
-
-    return hooked
+def _after(hook: Callable[[Any], None], method: Callable[..., Any], graph: object, *args: Any, **kwargs: Any) -> Any:
+    hook(graph)
+    return method(graph, *args, **kwargs)
 
 
 def _before_capture(graph: torch.cuda.CUDAGraph) -> None:
@@ -56,3 +53,6 @@ def _before_replay(graph: torch.cuda.CUDAGraph) -> None:
     for balancer, is_planned in _captured.get(graph, {}).items():
         balancer.wait_for_slots()  # the graph's copies know nothing of one that is still running
         balancer.router.is_planned |= is_planned
+
+
+HOOKS = {"capture_begin": _before_capture, "capture_end": _before_end, "replay": _before_replay}

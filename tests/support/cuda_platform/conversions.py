@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import torch
 
 from tests.support.cuda_platform.operators import stands_in_for
-from ultraep_vllm.executor.seams import wrap
+from ultraep_vllm.patching import wrap
 
 _FP8 = torch.finfo(torch.float8_e4m3fn)
 

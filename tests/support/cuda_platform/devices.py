@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from triton.backends.nvidia.driver import CudaDriver
 
-from ultraep_vllm.executor.seams import after_import
+from ultraep_vllm.patching import after_import
 
 GPUS_A_HOST = 8
 
@@ -26,9 +26,9 @@ GPUS = {
 
 
 def install(gpu):
-    after_import(["vllm.third_party.pynvml"], lambda nvml: _answer(nvml, _nvml_answers(gpu)))
+    after_import("vllm.third_party.pynvml", lambda nvml: _answer(nvml, _nvml_answers(gpu)))
     # vLLM registers its own Python operators under this key, and torch finds them by their tensors' device.
-    after_import(["vllm.platforms.cuda"], lambda cuda: setattr(cuda.CudaPlatformBase, "dispatch_key", "CPU"))
+    after_import("vllm.platforms.cuda", lambda cuda: setattr(cuda.CudaPlatformBase, "dispatch_key", "CPU"))
     CudaDriver.is_active = staticmethod(lambda: True)
     properties = SimpleNamespace(
         name=gpu.name,

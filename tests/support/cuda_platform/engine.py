@@ -11,7 +11,7 @@ from vllm.v1.request import Request
 
 from tests.support.cuda_platform import workers
 from tests.support.cuda_platform.processes import Place
-from ultraep_vllm.executor.seams import wrap
+from ultraep_vllm.patching import wrap
 
 # Attention is then a Triton kernel, which is skipped. The fusion needs FlashInfer's all-reduce, and Inductor a GPU.
 _WITHOUT_A_GPU = [

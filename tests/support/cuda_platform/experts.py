@@ -12,7 +12,7 @@ from tests.support.cuda_platform.processes import Place
 from tests.support.gpu.torch_cuda import enqueue
 from tests.support.gpu.torch_streams import spend
 from ultraep_vllm.executor import timing
-from ultraep_vllm.executor.seams import wrap
+from ultraep_vllm.patching import wrap
 
 # An expert kernel's time for any token, and for a pair of its own. Beside these, the real time of a copy is nothing.
 TOKEN_SECONDS, PAIR_SECONDS = 3.0, 1.0

@@ -8,7 +8,7 @@ from vllm.distributed.device_communicators import pynccl
 from vllm.distributed.device_communicators.pynccl_wrapper import ncclDataTypeEnum, ncclRedOpTypeEnum, ncclUniqueId
 
 from tests.support import gpu
-from ultraep_vllm.executor.seams import wrap
+from ultraep_vllm.patching import wrap
 
 calls = []  # the name and the type of each collective that has run, replays included
 

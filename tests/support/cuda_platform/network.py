@@ -4,7 +4,7 @@ import ipaddress
 import os
 import sys
 
-from ultraep_vllm.executor.seams import after_import
+from ultraep_vllm.patching import after_import
 
 attempts = []
 
@@ -25,7 +25,7 @@ def forbid():
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         del os.environ[name]  # a proxy on loopback would be a way out
     sys.addaudithook(_refuse_outside_hosts)
-    after_import(["vllm.utils.flashinfer"], lambda module: setattr(module, "has_nvidia_artifactory", lambda: True))
+    after_import("vllm.utils.flashinfer", lambda module: setattr(module, "has_nvidia_artifactory", lambda: True))
 
 
 def _refuse_outside_hosts(event, arguments):

@@ -5,7 +5,7 @@ import functools
 import torch
 import triton
 
-from ultraep_vllm.executor.seams import wrap
+from ultraep_vllm.patching import wrap
 
 skipped = set()  # the names of those that were called and did nothing
 

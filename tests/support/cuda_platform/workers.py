@@ -24,7 +24,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from tests.support.cuda_platform.host_tensors import keep_on_host
 from tests.support.cuda_platform.processes import Place
-from ultraep_vllm.executor.seams import wrap
+from ultraep_vllm.patching import wrap
 
 _NO_FILES_OR_GPU = ("--load-format", "dummy", "--skip-tokenizer-init", "--disable-custom-all-reduce")
 
