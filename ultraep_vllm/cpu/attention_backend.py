@@ -91,7 +91,7 @@ class SdpaAttention(AttentionImpl[Batch]):  # type: ignore[type-var]
         if attn_metadata is None:
             # A run that only measures memory.
             return output.zero_()
-        # vLLM shows every layout as [blocks, heads, block size, 2 * size].
+        # Whatever its order in memory, vLLM shows the cache as [blocks, heads, block size, 2 * size].
         cache = kv_cache.transpose(1, 2)
         if self.kv_sharing_target_layer_name is None:
             store(cache, key, value, attn_metadata.slot_mapping)
@@ -123,7 +123,7 @@ class SdpaBackend(AttentionBackend):
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
-        # Token-major blocks, laid end to end, are a sequence's keys and values as they stand.
+        # In this order a block holds whole tokens, so a sequence's blocks need only be joined end to end.
         return (KVCacheLayout.LBNHC,)
 
     @classmethod

@@ -32,7 +32,7 @@ class HostCommunicator(DeviceCommunicatorBase):
             self.all2all_manager = AgRsAll2AllManager(self.cpu_group)
 
     def all_reduce(self, input_: torch.Tensor) -> torch.Tensor:
-        # torch.compile takes vLLM's word that the input stays as it is.
+        # vLLM tells torch.compile that this leaves its input unchanged, so work on a copy.
         total = input_.clone(memory_format=torch.contiguous_format)
         if self._exchange is None:
             return super().all_reduce(total)

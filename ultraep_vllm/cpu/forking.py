@@ -12,7 +12,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 def install() -> None:
     gc.set_threshold(max(gc.get_threshold()[0], _OBJECTS_BETWEEN_COLLECTIONS))
-    # There is no CUDA context to forbid a fork, but OpenMP reads a thread binding only when it is loaded.
+    # With no CUDA context a fork is safe. Binding threads to cores needs a spawn: OpenMP reads that only as it loads.
     if os.environ.get("VLLM_CPU_OMP_THREADS_BIND", "nobind") == "nobind":
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
     os.register_at_fork(before=_end_openmp_threads)

@@ -9,9 +9,9 @@ from vllm.config import VllmConfig
 from vllm.utils.cpu_resource_utils import get_available_memory, get_cgroup_memory_limit
 from vllm.utils.mem_utils import format_gib
 
-# Of the memory that is free once the weights are loaded. The machine is rarely vLLM's alone.
+# The KV cache's share of the memory that is free once the weights are loaded. The machine is rarely vLLM's alone.
 _DEFAULT_SHARE = 1 / 3
-# Beyond one full context. A CPU takes minutes to compute this many tokens, so more would only sit there.
+# The most that it holds beyond one full context. A CPU takes minutes to compute this many, so more would sit unused.
 _SPARE_TOKENS = 1 << 16
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 

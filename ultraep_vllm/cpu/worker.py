@@ -31,7 +31,7 @@ class TorchCpuWorker(CPUWorker):
         from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
         self.device = torch.device("cpu")
-        # A forked process has its parent's thread count, whatever the variable says by now.
+        # A forked process has its parent's thread count, whatever OMP_NUM_THREADS says by now.
         threads = os.environ.get("OMP_NUM_THREADS", "")
         torch.set_num_threads(int(threads) if threads.isdigit() else startup_omp_num_threads(self._ranks_on_host))
         if not self.compilation_config.mode:

@@ -1,7 +1,7 @@
-"""The all-to-all backends that the balancer works with, and their and the expert kernels' limits on the experts.
+"""The all-to-all backends that the balancer works with, and how many rows they and the expert kernels can take.
 
-All of the backends find an expert's rank as `id // rows`, which is how physical ids are laid out. The limits are
-those of DeepEP at dd758ca and of the FlashInfer that vLLM 0.35 installs.
+Each backend takes every row, standing or slot, for an expert, and sends an id to rank `id // rows`. That is how we
+number rows too. The limits are those of DeepEP at dd758ca and of the FlashInfer that vLLM 0.35 installs.
 """
 
 from dataclasses import replace

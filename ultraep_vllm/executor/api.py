@@ -22,7 +22,7 @@ logger = init_logger("vllm.ultraep")
 @functools.cache
 def install() -> None:
     SEAMS.check("AsyncMPClient._call_utility_async", "MPClient.core_engine", "EngineCore._idle_state_callbacks")
-    # An endpoint plugin's own entry point loads only when VLLM_PLUGINS names it; the flag is our consent.
+    # An endpoint plugin's own entry point loads only when VLLM_PLUGINS names it, but the flag alone should do.
     SEAMS.wrap("load_endpoint_plugins", lambda load, *args: [*load(*args), Endpoints()])
 
 
@@ -45,7 +45,7 @@ class Endpoints:
         from ultraep_server import Metrics
 
         self._engine = engine_client
-        if engine_client is None:  # the render server
+        if engine_client is None:  # `vllm launch render` serves without an engine
             return
         if engine_client.engine_core.client_index == 0:  # every API server reads the same totals, so one reports them
             self._monitor.subscribe(Metrics().update)

@@ -20,7 +20,7 @@ def padding_of(ids: torch.Tensor, config: FusedMoEConfig) -> torch.Tensor | None
 
 
 def mask_padding(ids: torch.Tensor, config: FusedMoEConfig) -> torch.Tensor:
-    """Send padded rows to no expert, as most of vLLM's routers do: the mask itself does not reach the other ranks."""
+    """Send padded rows to no expert, as most of vLLM's routers do. The other ranks get the ids, but not the mask."""
     is_padding = padding_of(ids, config) if envs.VLLM_MOE_SKIP_PADDING else None
     return ids if is_padding is None else ids.masked_fill(is_padding[:, None], -1)
 

@@ -46,7 +46,7 @@ def _report(engine: Any, since: int) -> Any:
         return engine.model_executor.collective_rpc(READ_METHOD, args=(since, True))
     answer: Future[Any] = engine.model_executor.collective_rpc(READ_METHOD, args=(since, False), non_block=True)
 
-    # The engine collects the answer on its way to the next step's. If no step follows, it does so on falling idle.
+    # Answers are read in order, so the next step's brings this one in. If no step follows, the idle engine reads it.
     def collect(_: object) -> None:
         answer.result()
 

@@ -19,7 +19,7 @@ from ultraep_vllm.runtime.errors import BalancerError
 
 
 class BalancedRoutedExperts(RoutedExperts):
-    """Loads as vLLM's class does. Once bound, it takes every batch through a balancer; a draft model's never is.
+    """Runs as vLLM's class does until `bind` gives it a balancer. A draft model's layers never get one.
 
     compressed-tensors finds the layers to quantize by "RoutedExperts" in their class's name.
     """
@@ -28,7 +28,7 @@ class BalancedRoutedExperts(RoutedExperts):
     _banks: Sequence[Observer] = ()
 
     def __init__(self, layer_name: str, dtype: torch.dtype, moe_config: FusedMoEConfig, *args: Any, **kwargs: Any):
-        SEAMS.set("FusedMoEConfig.require_decomposed_backend", True, on=moe_config)  # a fused one routes by itself
+        SEAMS.set("FusedMoEConfig.require_decomposed_backend", True, on=moe_config)
         super().__init__(layer_name, dtype, moe_config, *args, **kwargs)
         BalancedRoutedExperts.on_created(self)
 
@@ -46,12 +46,12 @@ class BalancedRoutedExperts(RoutedExperts):
         self._is_gathered = parallel.use_ag_rs_all2all_kernels
         self._is_spread = parallel.use_all2all_kernels and not self._is_gathered
         shares_tokens = get_tp_group().world_size > 1 and not parallel.is_sequence_parallel
-        # In a spread batch each rank answers for its own pairs, so there the ranks need not agree.
+        # Ranks that hold the same tokens must route them alike, unless an all-to-all sends each rank's pairs apart.
         self._must_agree = shares_tokens and not self._is_spread and isinstance(banks[0], Balancer)
         if self._is_gathered:
             SEAMS.wrap("FusedMoEPrepareAndFinalizeModular.prepare", self._route_after_gather, kernel.prepare_finalize)
         if hasattr(kernel.fused_experts, "before_row"):
-            # This kernel takes one expert at a time, so the copy overlaps the standing rows' work.
+            # Our CPU kernel runs one row at a time, so the slots can fill while it works on the standing rows.
             kernel.fused_experts.before_row = self._before_row
         else:
             SEAMS.wrap("FusedMoEExpertsModular.apply", self._apply_when_filled, on=kernel.fused_experts)

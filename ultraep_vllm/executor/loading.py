@@ -51,7 +51,7 @@ class Loading:
 
     @cached_property
     def map(self) -> ExpertMap:
-        """Every rank asks for this once the model is built. Layers that are built later are left alone."""
+        """The rows and the first layout. Every rank asks once the model is built; later layers are left alone."""
         self._is_built = True
         if not self.layers:
             raise _not_hooked("any MoE layer")
@@ -70,7 +70,7 @@ class Loading:
 
     @cached_property
     def store(self) -> ExpertStore:
-        """In mode `observe` it stays empty."""
+        """The memory in which ranks read each other's rows. In mode `observe` it stays empty."""
         return ExpertStore(self.map, self._group, self.domain_size)
 
     def check_every_layer_is_hooked(self, model: torch.nn.Module) -> None:
@@ -92,7 +92,7 @@ class Loading:
                     )
 
     def _share(self, process: Callable[[RoutedExperts], None], layer: BalancedRoutedExperts) -> None:
-        """One layer at a time, so that only that layer's weights are ever held twice."""
+        """Add a loaded layer's slots and move its rows into the store. Only one layer is ever held twice."""
         number = self.layers.index(layer)
         if number != len(self.store.tensors):
             raise BalancerError(f"{layer.layer_name} was loaded twice or out of turn: use --load-format auto")

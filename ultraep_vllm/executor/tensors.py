@@ -1,7 +1,7 @@
 """Find every tensor that a layer's kernel may read, and say which of them make up an expert.
 
-They go by name, never by shape alone. Whatever does not travel with a replica must be the same for every expert of
-every rank, or the start stops.
+We know them by name, never by shape alone. A tensor that is not copied into a slot with its expert must be the same
+for every expert of every rank, or the start stops.
 """
 
 import hashlib
@@ -21,7 +21,7 @@ _PER_EXPERT = re.compile(
 )
 _NOT_OF_EXPERTS = re.compile(r"e_score_correction_bias|hash_indices_table|expert_map|expert_mask|workspace")
 _OTHER_KERNEL = "choose --moe-backend triton or marlin, or --moe-balancer observe"
-# For MXFP4, `triton` is the very kernel that wraps its scales.
+# For MXFP4, `triton` is no way out: it is the kernel whose scales have no rows.
 _OTHER_MXFP4_KERNEL = "choose --moe-backend marlin or humming, or --moe-balancer observe"
 
 

@@ -32,7 +32,7 @@ def load_seconds(layer: RoutedExperts, config: VllmConfig, group: Group, ids_of:
     tokens = max(1, min(wanted, config.scheduler_config.max_num_batched_tokens // moe.sp_size))
     results = []
     for parity in (0, 1):
-        # Row by row over the busy ranks, and as few rows as give each token distinct experts.
+        # Take the busy ranks' first rows, then their second, and so on, until a token can have distinct experts.
         places = sorted(
             (rank % 2 != parity, row, each) for rank, ids in enumerate(ids_of) for row, each in enumerate(ids)
         )

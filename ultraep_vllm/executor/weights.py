@@ -1,4 +1,4 @@
-"""Give a loaded layer its homes and slots, before vLLM builds its kernel."""
+"""Move a loaded layer's experts to their homes and add its slots, before vLLM builds its kernel."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ from ultraep_vllm.runtime.tuning import ExpertShape
 
 
 def loaded_tensors(layer: RoutedExperts) -> list[torch.Tensor]:
-    """The checkpoint's per-expert tensors. They go by name: a first dimension can equal the expert count by chance."""
+    """The checkpoint's per-expert tensors. Found by name, as a first dimension can match the rows by chance."""
     covers_all_ranks = SEAMS.get("_uses_global_input_scale")
     tensors: list[torch.Tensor] = []
     for name, tensor in layer.named_parameters(recurse=False):
@@ -50,7 +50,7 @@ def expert_shape(layer: RoutedExperts) -> ExpertShape:
 
 
 def move_homes(layer: RoutedExperts, home: Counts) -> None:
-    """Trade experts with the other ranks, so that each is at `home`. Done after loading, it works with every loader."""
+    """Trade experts until each is on the rank that `home` names. Doing so after loading works with every loader."""
     group = get_ep_group()
     loaded_on, rank = linear_homes(1, len(home), group.world_size)[0], group.rank_in_group
     going, coming = home[loaded_on == rank], loaded_on[home == rank]
@@ -62,9 +62,9 @@ def move_homes(layer: RoutedExperts, home: Counts) -> None:
 
 
 def add_slots(layer: RoutedExperts, sizes: Rows) -> None:
-    """Make vLLM see `ranks * rows` experts."""
+    """Append the slots to the standing rows, and make vLLM take every row of every rank for an expert."""
     for tensor in loaded_tensors(layer):
-        # Spare rows repeat a real expert, so that whatever vLLM derives from all rows stays as it was.
+        # New rows repeat the first, so that what vLLM derives from all rows, such as a largest scale, stays the same.
         rows = row_bytes_of(tensor)
         rows = torch.cat([rows, rows[:1].expand(sizes.per_rank - len(rows), -1)])
         tensor.data = rows.view(tensor.dtype).view(sizes.per_rank, *tensor.shape[1:])
@@ -89,7 +89,7 @@ def equal_activation_scales(layer: RoutedExperts) -> Iterator[None]:
 
 
 def keep_tuned_configs(sizes: Rows) -> None:
-    """vLLM looks up its Triton tile sizes by the expert count: point it at the count without slots."""
+    """vLLM looks up its Triton tile sizes by the expert count: give it the number of standing rows."""
 
     def without_slots(lookup: Callable[..., tuple[int, int]], *args: Any) -> tuple[int, int]:
         experts, width = lookup(*args)

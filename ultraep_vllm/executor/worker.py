@@ -66,7 +66,7 @@ class WorkerBalancer:
 
     def build_and_lay_out(self, build: Callable[..., torch.nn.Module], *args: Any, **kwargs: Any) -> torch.nn.Module:
         model = build(*args, **kwargs)
-        self.loading.map  # noqa: B018  (whatever is wrong with it shows before the weights load)
+        self.loading.map  # noqa: B018  (a bad layout then stops the start before the weights load)
         return model
 
     def load_and_start(self, load: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -104,7 +104,7 @@ class WorkerBalancer:
                 )
 
     def _measured_shape(self) -> ExpertShape:
-        """That of the layer with the most work."""
+        """The shape of the layer with the most work, and its kernel's time unless the settings make that needless."""
         config, experts = self._choice.config, self.loading.map
         shapes = {layer: weights.expert_shape(layer) for layer in self.loading.layers}
         layer = max(shapes, key=lambda layer: (shapes[layer].top_k, shapes[layer].nbytes))
@@ -115,7 +115,7 @@ class WorkerBalancer:
             first = int(held[0]) if self._choice.mode == "observe" else rank * experts.rows.per_rank
             ids_of.append(range(first, first + int((held >= 0).sum())))
         measured = timing.load_seconds(layer, self._worker.vllm_config, self._group, ids_of)
-        # A rank that could not tell takes the others' figure, and not that of a plain matrix product.
+        # A rank whose time was too short to measure takes the others' figure.
         return replace(shapes[layer], load_seconds=min(filter(None, self._group.gather(measured)), default=None))
 
     def run_and_finish(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
