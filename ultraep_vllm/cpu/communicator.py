@@ -11,8 +11,10 @@ from vllm.distributed.utils import get_distributed_timeout_or_none
 from ultraep_vllm.cpu.defaults import COLLECTIVE_TIMEOUT_SECONDS
 from ultraep_vllm.cpu.exchange import ROUND_BYTES, Exchange
 from ultraep_vllm.cpu.limits import DISPATCH_BACKEND
+from ultraep_vllm.cpu.seams import SEAMS
 
 
+@SEAMS.subclass("DeviceCommunicatorBase", own=["_gather_uneven", "_all2all"])
 class HostCommunicator(DeviceCommunicatorBase):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -30,7 +32,7 @@ class HostCommunicator(DeviceCommunicatorBase):
             self.all2all_manager = AgRsAll2AllManager(self.cpu_group)
 
     def all_reduce(self, input_: torch.Tensor) -> torch.Tensor:
-        # torch.compile takes vLLM's word that the input stays as it is.
+        # vLLM tells torch.compile that this leaves its input unchanged, so work on a copy.
         total = input_.clone(memory_format=torch.contiguous_format)
         if self._exchange is None:
             return super().all_reduce(total)

@@ -1,16 +1,15 @@
 """Start the balancer in each worker, and carry its counters through the engine without holding up a step."""
 
+import functools
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 import msgspec
 import numpy as np
-from vllm.v1.engine.core import EngineCore
-from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from ultraep_vllm.executor.choice import Choice
-from ultraep_vllm.executor.seams import wrap
+from ultraep_vllm.executor.seams import SEAMS
 from ultraep_vllm.report import Report
 
 READ_METHOD = "ultraep_report"
@@ -25,12 +24,14 @@ def decode(content: bytes) -> Report:
     return msgspec.msgpack.decode(content, type=Report, dec_hook=lambda _, of: np.frombuffer(*of[:2]).reshape(of[2]))
 
 
+@functools.cache
 def install() -> None:
-    wrap(WorkerWrapperBase, "init_device", _init_worker)
-    setattr(EngineCore, READ_METHOD, _report)
+    SEAMS.check("VllmConfig.additional_config", "WorkerWrapperBase.vllm_config")
+    SEAMS.wrap("WorkerWrapperBase.init_device", _init_worker)
+    SEAMS.set(f"+EngineCore.{READ_METHOD}", _report)
 
 
-def _init_worker(original: Callable[..., None], wrapper: WorkerWrapperBase) -> None:
+def _init_worker(original: Callable[..., None], wrapper: Any) -> None:
     original(wrapper)
     choice = Choice.read(wrapper.vllm_config.additional_config)
     if choice is not None and choice.mode != "none":
@@ -45,7 +46,7 @@ def _report(engine: Any, since: int) -> Any:
         return engine.model_executor.collective_rpc(READ_METHOD, args=(since, True))
     answer: Future[Any] = engine.model_executor.collective_rpc(READ_METHOD, args=(since, False), non_block=True)
 
-    # The engine collects the answer on its way to the next step's. If no step follows, it does so on falling idle.
+    # Answers are read in order, so the next step's brings this one in. If no step follows, the idle engine reads it.
     def collect(_: object) -> None:
         answer.result()
 

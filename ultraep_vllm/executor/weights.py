@@ -1,4 +1,4 @@
-"""Give a loaded layer its homes and slots, before vLLM builds its kernel."""
+"""Move a loaded layer's experts to their homes and add its slots, before vLLM builds its kernel."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,10 +8,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from vllm.distributed import get_ep_group
-from vllm.model_executor.layers.fused_moe import fused_moe
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
-from ultraep_vllm.executor.seams import require, wrap
+from ultraep_vllm.executor.seams import SEAMS
 from ultraep_vllm.report import Counts
 from ultraep_vllm.runtime.errors import BalancerError
 from ultraep_vllm.runtime.expert_map import Rows, linear_homes
@@ -20,11 +19,11 @@ from ultraep_vllm.runtime.tuning import ExpertShape
 
 
 def loaded_tensors(layer: RoutedExperts) -> list[torch.Tensor]:
-    """The checkpoint's per-expert tensors. They go by name: a first dimension can equal the expert count by chance."""
-    has_global_scales = getattr(layer.quant_method, "use_global_sf", False)
+    """The checkpoint's per-expert tensors. Found by name, as a first dimension can match the rows by chance."""
+    covers_all_ranks = SEAMS.get("_uses_global_input_scale")
     tensors: list[torch.Tensor] = []
     for name, tensor in layer.named_parameters(recurse=False):
-        if not name.startswith(("w13_", "w2_")) or not tensor.numel() or (has_global_scales and "input_scale" in name):
+        if not name.startswith(("w13_", "w2_")) or not tensor.numel() or covers_all_ranks(layer.quant_method, name):
             continue
         if tensor.shape[:1] != (layer.local_num_experts,) or not tensor.is_contiguous():
             raise BalancerError(
@@ -51,7 +50,7 @@ def expert_shape(layer: RoutedExperts) -> ExpertShape:
 
 
 def move_homes(layer: RoutedExperts, home: Counts) -> None:
-    """Trade experts with the other ranks, so that each is at `home`. Done after loading, it works with every loader."""
+    """Trade experts until each is on the rank that `home` names. Doing so after loading works with every loader."""
     group = get_ep_group()
     loaded_on, rank = linear_homes(1, len(home), group.world_size)[0], group.rank_in_group
     going, coming = home[loaded_on == rank], loaded_on[home == rank]
@@ -63,18 +62,18 @@ def move_homes(layer: RoutedExperts, home: Counts) -> None:
 
 
 def add_slots(layer: RoutedExperts, sizes: Rows) -> None:
-    """Make vLLM see `ranks * rows` experts."""
+    """Append the slots to the standing rows, and make vLLM take every row of every rank for an expert."""
     for tensor in loaded_tensors(layer):
-        # Spare rows repeat a real expert, so that whatever vLLM derives from all rows stays as it was.
+        # New rows repeat the first, so that what vLLM derives from all rows, such as a largest scale, stays the same.
         rows = row_bytes_of(tensor)
         rows = torch.cat([rows, rows[:1].expand(sizes.per_rank - len(rows), -1)])
         tensor.data = rows.view(tensor.dtype).view(sizes.per_rank, *tensor.shape[1:])
-    config = layer.moe_config
-    config.num_experts = layer.global_num_experts = sizes.ranks * sizes.per_rank
-    config.num_local_experts = sizes.per_rank
+    SEAMS.set("FusedMoEConfig.num_experts", sizes.ranks * sizes.per_rank, on=layer.moe_config)
+    SEAMS.set("RoutedExperts.global_num_experts", sizes.ranks * sizes.per_rank, on=layer)
+    SEAMS.set("FusedMoEConfig.num_local_experts", sizes.per_rank, on=layer.moe_config)
     for owner in (layer, layer.quant_method):
-        if "num_experts" in vars(owner):  # where some quantization methods note the local count
-            vars(owner)["num_experts"] = sizes.per_rank
+        if SEAMS.optional("num_experts", on=owner) is not None:
+            SEAMS.set("num_experts", sizes.per_rank, on=owner)
     layer.update_expert_map()
 
 
@@ -82,8 +81,7 @@ def add_slots(layer: RoutedExperts, sizes: Rows) -> None:
 def equal_activation_scales(layer: RoutedExperts) -> Iterator[None]:
     """vLLM gives static activation scales one value over all ranks only when it is told that experts move."""
     parallel = layer.moe_config.moe_parallel_config
-    require(parallel, "enable_eplb")
-    parallel.enable_eplb = True
+    SEAMS.set("FusedMoEParallelConfig.enable_eplb", True, on=parallel)
     try:
         yield
     finally:
@@ -91,10 +89,10 @@ def equal_activation_scales(layer: RoutedExperts) -> Iterator[None]:
 
 
 def keep_tuned_configs(sizes: Rows) -> None:
-    """vLLM looks up its Triton tile sizes by the expert count: point it at the count without slots."""
+    """vLLM looks up its Triton tile sizes by the expert count: give it the number of standing rows."""
 
     def without_slots(lookup: Callable[..., tuple[int, int]], *args: Any) -> tuple[int, int]:
         experts, width = lookup(*args)
         return (sizes.standing if experts == sizes.per_rank else experts), width
 
-    wrap(fused_moe, "_moe_config_shape", without_slots)
+    SEAMS.wrap("_moe_config_shape", without_slots)
