@@ -24,10 +24,10 @@ from ultraep_kernels.count import Tally, bind_count
 from ultraep_kernels.reroute import bind_reroute
 from ultraep_kernels.stream import REPAIR_PROGRAMS, bind_stream
 from ultraep_vllm.hardware import MODELS
+from ultraep_vllm.runtime.config import BalancerConfig
 from ultraep_vllm.runtime.costs import WINDOW_SECONDS, Costs
 from ultraep_vllm.runtime.expert_map import ExpertMap, Rows
 from ultraep_vllm.runtime.group import Group
-from ultraep_vllm.runtime.config import BalancerConfig
 from ultraep_vllm.runtime.selfcheck import check_copies
 from ultraep_vllm.runtime.store import ExpertStore
 from ultraep_vllm.runtime.tuning import REPEATS, seconds_once, typical

@@ -61,9 +61,10 @@ class Model:
         self.balancer.finish()
         return self.balancer.router.recorder.report(None)
 
-    def move(self, expert):
+    def move(self, expert, delay=lambda: None):
         """Rewrite the standing rows to hold `expert` [layers, ranks, standing]."""
         with self.store.rewriting(np.array(expert)):
+            delay()
             for layer, (matrices, biases) in enumerate(self.tensors):
                 own = list(expert[layer][self.group.rank])
                 matrices[: len(own)], biases[: len(own)] = self.matrices[layer, own], self.biases[layer, own]

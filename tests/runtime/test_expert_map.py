@@ -56,7 +56,8 @@ def moving_between_steps(group):
                 checks.append((model.run(layer, x, ids)[0], layer, x, ids))
             model.balancer.finish()
             if step % 3:
-                late(model.move)([shared.permutation([*range(10), 0, 7]).reshape(4, 3).tolist() for _ in range(2)])
+                layout = [shared.permutation([*range(10), 0, 7]).reshape(4, 3).tolist() for _ in range(2)]
+                late(model.move)(layout, late(int))
     for check in checks:
         model.assert_same_answer(*check)
     return model.report().totals
@@ -67,3 +68,17 @@ def test_answers_stay_while_the_rows_are_rewritten(triton):
     totals = run_ranks(4, moving_between_steps, triton=triton)[0]
     assert totals.copies.min() > 0
     assert totals.expert_load[0].tolist() == (40 * skewed_ids(0, 200, 10).flatten().bincount()).tolist()
+
+
+def order_of_a_copy_and_a_rewrite(group):
+    model, events, copy = Model(group, layers=2).start(), [], entry.stream_twin
+    model.balancer.route(0, skewed_ids(0, 200, 8).to(group.device))
+    model.balancer.wait_for_slots()
+    with mock.patch.object(entry, "stream_twin", lambda *args: (time.sleep(0.3), copy(*args), events.append("copied"))):
+        model.balancer.release(0)  # a prefetch starts, and the pass is not finished
+        model.move(model.map.layout.expert[:, ::-1], delay=lambda: events.append("rewriting"))
+    return events
+
+
+def test_a_copy_in_flight_ends_before_any_row_is_rewritten():
+    assert run_ranks(2, order_of_a_copy_and_a_rewrite) == [["copied", "rewriting"]] * 2
