@@ -52,7 +52,7 @@ def own_trace():
     engine = Engine(experts=4, layers=(1, 3))
     for load in LOADS:
         engine.add(load)
-    return encode_trace(engine.setup, [engine.snapshot().batches])
+    return encode_trace(report := engine.report(), [report.batches], range(len(LOADS)))
 
 
 FILES = {
