@@ -26,8 +26,9 @@ SECONDS_IN_ALL = 450
 BENCHMARKS = {"kernels": 70, "copies": 50, "costs": 40, "prefill": 110}
 # These run side by side in the time that is left, most of which goes to compiling.
 TESTS = (
-    *(f"tests/kernels/test_{name}.py" for name in ("plan", "reroute", "spread", "stream", "record", "reduce")),
+    *(f"tests/kernels/test_{name}.py" for name in ("plan", "reroute", "spread", "stream", "reduce")),
     *(f"tests/runtime/test_{name}.py" for name in ("graphs", "balancer", "selfcheck", "memory", "recorder")),
+    "tests/runtime/test_expert_map.py",
     "tests/training/test_layer.py",
 )
 _TESTS_AT_ONCE = 6

@@ -80,7 +80,8 @@ def test_the_doctor_starts_its_own_ranks():
 
 def test_the_layer_benchmark_measures_real_links(tmp_path):
     """At the given link speed a copy would take half a minute, so only a measured one can take under a second."""
-    command = "-m", "benchmarks.layer", "--models", "tiny", "--tokens", 64, "--ranks", 2, "--link-speed", 1e-6, "--json"
+    sizes = "--models", "tiny", "--tokens", 1024, "--ranks", 2
+    command = "-m", "benchmarks.layer", *sizes, "--link-speed", 1e-6, "--json"
     with two_hosts() as (host, _):
         output_of(torchrun(host, *command, tmp_path / "measured"))
         output_of(host.start(sys.executable, *command, tmp_path / "modelled"))

@@ -69,5 +69,5 @@ def test_mixed_requests_with_cancellations(pytestconfig):
             memory.append(sum(process.memory_full_info().uss for process in server.processes()))
         stats = server.stats()
     print(f"{count:,} requests made {stats['copies']:,} copies; MiB after each quarter: {[m // MIB for m in memory]}")
-    assert stats.totals.copies > count / 4
+    assert stats["copies"] > count / 4
     assert memory[-1] - memory[1] < 48 * MIB

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +25,16 @@ from ultraep_vllm.training.weights import ExpertWeights, own_experts
 
 # Not measured, as a server's is, because another cost gives another plan and so other rounding.
 _COPY_COSTS = {"cpu": 16, "cuda": 2000}
+
+
+class Sizes(NamedTuple):
+    """`BalancedExperts.layout`, in the words of release 0.1."""
+
+    experts: int
+    ranks: int
+    homes: int  # a rank's standing rows
+    slots: int
+    rows: int
 
 
 class BalancedExperts:
@@ -71,7 +81,9 @@ class BalancedExperts:
         nbytes = sum(parameter[0].nbytes for parameter in layers[0].parameters.values())
         hidden = up.shape[1 if layers[0].transposed else 2]
         self.shape = ExpertShape(hidden, up[0].numel() + layers[0].down[0].numel(), nbytes, up.dtype, top_k, experts)
-        self.recorder = Recorder(self.map, connect_and_tune(store, self.shape, self.config), prefetch=False)
+        self.layout = Sizes(experts, control.size, standing, self.map.rows.slots, self.map.rows.per_rank)
+        self.tuning = connect_and_tune(store, self.shape, self.config)
+        self.recorder = Recorder(self.map, self.tuning, prefetch=False)
         self.layers, self.balance, self._max_in_flight = layers, balance, max_in_flight
         self._router, self._dispatcher = TrainingRouter(self.recorder, control, max_in_flight), Dispatcher(self.group)
         self._in_flight = [weakref.WeakSet[Pass]() for _ in layers]
