@@ -29,17 +29,24 @@ class Setup:
     expert_bytes: int = 0
     copy_cost: int = 0  # the time of one copy, in units of load
     load_seconds: float = 0  # the time of one unit of load, measured at start
-    min_tokens: int = 0  # smaller batches are not planned
+    min_tokens: int = 0  # smaller batches use the standing rows only, and are counted apart
     prefetch: bool = False
     relay: bool = False
     overridden: Sequence[str] = ()  # the settings that the user gave; the others were measured or chosen
+    redundant: int = 0  # over all ranks: the standing rows that hold an expert's second or later copy
+    mover: Literal["none", "vllm", "ultraep"] = "none"  # whose policy rearranges the layout, if any does
+    always_plans: bool = True  # otherwise a batch of `min_tokens` or more takes the table where that is quicker
+    read_cost: float = 0  # these four are the rest of the cost model, in units of load
+    plan_cost: float = 0
+    window: float = 0
+    window_per_load: float = 0
 
 
 @dataclass(frozen=True)
 class Batches:
     """What became of some consecutive batches. Every array starts with the axes [batches, layers].
 
-    A layer that was not planned in a batch has no load there. In mode `observe`, whatever follows from a plan is what
+    A layer that saw under `min_tokens` has no load there. In mode `observe`, whatever follows from a plan is what
     balancing would have done: nothing moved.
     """
 
@@ -47,12 +54,15 @@ class Batches:
     pairs: Table  # [..., ranks, rows]: each row's load
     prefetched: Table  # [..., ranks, slots]: the experts that were copied ahead; -1 for nothing
     before: Counts  # [..., ranks]: each rank's load with no balancing
+    by_layout: Counts  # [..., ranks]: the same with the layout alone, each expert split evenly over its standing rows
     rounds: Floats  # the copies that the layer waited for, in series on the busiest link
+    is_planned: NDArray[np.bool_]  # otherwise the table chose each pair's row
 
     @classmethod
     def none(cls, layers: int, ranks: int, rows: int, slots: int) -> Self:
         rows_of, slots_of = (np.zeros((0, layers, ranks, size), np.int32) for size in (rows, slots))
-        return cls(rows_of, rows_of, slots_of, np.zeros((0, layers, ranks), np.int64), np.zeros((0, layers)))
+        by_rank, by_layer = np.zeros((0, layers, ranks), np.int64), np.zeros((0, layers))
+        return cls(rows_of, rows_of, slots_of, by_rank, by_rank, by_layer, by_layer > 0)
 
     def __len__(self) -> int:
         return len(self.rounds)
@@ -83,10 +93,13 @@ class Totals:
     """Exact sums over batches. Every array starts with [layers]. Experts go by their ids, wherever they stood."""
 
     batches: Counts  # those in which the layer had load
+    by_table: Counts  # those of them that took the table, and no plan
     imbalance_before: Floats  # taken within each batch and then summed: divide by `batches`
-    imbalance_planned: Floats
+    imbalance_layout: Floats
+    imbalance_planned: Floats  # as the batch ran, by plan or by table
     imbalance_between: Floats  # the busiest domain's load over the mean
     busiest_before: Counts  # the busiest rank's load
+    busiest_layout: Counts
     busiest_planned: Counts
     left_alone: Counts  # batches whose plan moved no load, because no copy paid
     copies: Counts  # replicas streamed after the router, which the layer may wait for
@@ -95,6 +108,7 @@ class Totals:
     expert_load: Counts  # [layers, experts]
     shed: Counts  # [layers, experts]: the part of `expert_load` that went to replicas
     rank_before: Counts  # [layers, ranks]
+    rank_layout: Counts  # [layers, ranks]
     rank_planned: Counts  # [layers, ranks]
     borrowed: Counts  # [layers, ranks]: the part of `rank_planned` that was in slots
 
@@ -106,18 +120,22 @@ class Totals:
         has_load, load = planned.any(2), np.maximum(planned.sum(2), 1)
         each = cls(
             batches=has_load,
+            by_table=has_load & ~batches.is_planned,
             imbalance_before=before.max(2) * before.shape[2] / load,
+            imbalance_layout=batches.by_layout.max(2) * before.shape[2] / load,
             imbalance_planned=planned.max(2) * planned.shape[2] / load,
             imbalance_between=by_domain.max(2) * domains / load,
             busiest_before=before.max(2),
+            busiest_layout=batches.by_layout.max(2),
             busiest_planned=planned.max(2),
-            left_alone=has_load & ~borrowed.any(2),
+            left_alone=has_load & batches.is_planned & ~borrowed.any(2),
             copies=batches.is_exposed.sum((2, 3)),
             prefetches=(batches.prefetched >= 0).sum((2, 3)),
             rounds=batches.rounds,
             expert_load=batches.load(experts),
             shed=_by_expert(experts, replicas, quotas),
             rank_before=before,
+            rank_layout=batches.by_layout,
             rank_planned=planned,
             borrowed=borrowed,
         )
@@ -131,6 +149,27 @@ class Totals:
 
 
 @dataclass(frozen=True)
+class Rearrangement:
+    """A change of the layout. vLLM's asynchronous mover makes it one layer a step, so the latest may still grow."""
+
+    number: int  # from 1, within a pipeline stage
+    time: float  # of its first change, in seconds since 1970
+    batch: int  # the number of the first batch after that change
+    layers: int  # that changed
+    moved: int  # standing rows that got an expert which their rank did not hold
+    imbalance_before: float  # of the history's load under the old layout, as a mean over the changed layers
+    imbalance_after: float  # and under the new one
+
+
+@dataclass(frozen=True)
+class Small:
+    """Sums over the batches under `min_tokens`, such as decoding's. They are counted a few dozen at a time."""
+
+    rank_before: Counts  # [layers, ranks]: with no balancing
+    rank_served: Counts  # [layers, ranks]
+
+
+@dataclass(frozen=True)
 class Report:
     setup: Setup
     home: Counts  # [layers, experts]: each expert's rank now
@@ -138,11 +177,15 @@ class Report:
     skipped_small: int  # batches under `min_tokens`, since the start
     first: int  # the number of the first of `batches`; a server's first batch is 0
     batches: Batches  # the latest. The engine keeps few, so a slow reader can miss some.
+    layout: Table  # [layers, ranks, standing]: the expert in each standing row now; -1 for none
+    small: Small  # since the start
+    rearrangements: Sequence[Rearrangement] = ()  # the latest, oldest first
 
     @classmethod
     def without_layers(cls, setup: Setup) -> Self:
         none = Batches.none(0, setup.ranks, 0, 0)
-        return cls(setup, np.zeros((0, 0), np.int64), Totals.of(none, 0, 1), 0, 0, none)
+        layout, small = np.zeros((0, setup.ranks, 0), np.int32), Small(*np.zeros((2, 0, setup.ranks), np.int64))
+        return cls(setup, np.zeros((0, 0), np.int64), Totals.of(none, 0, 1), 0, 0, none, layout, small)
 
     @classmethod
     def of_stages(cls, stages: Sequence[Self]) -> Self:
@@ -156,11 +199,14 @@ class Report:
             stages[0].skipped_small,
             first,
             joined(shared, axis=1),
+            np.concatenate([stage.layout for stage in stages]),
+            joined([stage.small for stage in stages]),
+            sorted((each for stage in stages for each in stage.rearrangements), key=lambda each: each.time),
         )
 
 
 def joined(parts: Sequence[Any], axis: int = 0) -> Any:
-    """One `Batches` or `Totals` from several."""
+    """One `Batches`, `Totals` or `Small` from several."""
     return _field_by_field(lambda *tables: np.concatenate(tables, axis), *parts)
 
 

@@ -22,6 +22,10 @@ class Cluster:
     domain_size: int
     costs: Costs = field(default_factory=Costs)
     prefetch: bool = True
+    redundant: int = 0  # standing rows beyond one for each expert, over all ranks
+    top_k: int = 1
+    min_tokens: int = 0  # smaller batches use the standing rows only
+    always_plans: bool = True  # otherwise the cost model chooses between a plan and the table
 
     def __post_init__(self) -> None:
         for name, value, least, most in (

@@ -13,7 +13,7 @@ _RANGES = {
     "domain_size": (1, 256),
     "timeout": (1, 86_400),
 }
-_SWITCHES = ("prefetch", "relay", "poison_slots")
+_SWITCHES = ("prefetch", "relay", "poison_slots", "rehome")
 _KERNELS = ("triton", "twin")
 
 
@@ -31,6 +31,7 @@ class BalancerConfig:
     timeout: int = 60
     kernels: Literal["triton", "twin"] | None = None
     poison_slots: bool = False
+    rehome: bool | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):

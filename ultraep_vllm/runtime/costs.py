@@ -37,6 +37,10 @@ class Costs:
         """At a cost of 0 the planner would also fill spare slots with replicas that take no load."""
         return max(self.copy, 1)
 
+    def row_time(self, pairs: Any) -> Any:
+        """A row with any load takes at least one read of its weights."""
+        return np.maximum(pairs, self.read) * (pairs > 0)
+
     def rounds(self, source: Table, standing: int) -> Floats:
         """The copies in series on the busiest link, to fill slots [..., ranks, slots] from these positions, or -1."""
         plans = np.ascontiguousarray(source).reshape(math.prod(source.shape[:-2]), *source.shape[-2:])

@@ -24,16 +24,19 @@ class Rows:
     standing: int
     slots: int
     banks: int = 1  # one for each batch that is in flight at a time
+    redundant: int = 0  # over all ranks: the standing rows of a layer that hold an expert's second or later copy
 
     @classmethod
-    def for_experts(cls, experts: int, ranks: int, slots: int | None = None, banks: int = 1) -> Self:
-        standing = -(-experts // ranks)
+    def for_experts(
+        cls, experts: int, ranks: int, slots: int | None = None, banks: int = 1, redundant: int = 0
+    ) -> Self:
+        standing = -(-(experts + redundant) // ranks)
         if not ranks <= min(experts, MAX_RANKS) or ranks * standing > MAX_POSITIONS:
             raise BalancerError(
                 f"{experts} experts cannot be spread over {ranks} ranks: use at most {min(experts, MAX_RANKS)} ranks, "
                 f"and with more than {MAX_POSITIONS} experts run without the balancer"
             )
-        return cls(ranks, standing, default_slots(standing) if slots is None else slots, banks)
+        return cls(ranks, standing, default_slots(standing) if slots is None else slots, banks, redundant)
 
     @property
     def per_rank(self) -> int:

@@ -12,8 +12,9 @@ import torch
 
 from ultraep_kernels import Plan
 from ultraep_kernels.planner import bind_plan
-from ultraep_vllm.report import Batches, Mode, Report, Setup, Table, Totals, joined, sum_into
+from ultraep_vllm.report import Batches, Mode, Report, Setup, Small, Table, Totals, joined, sum_into
 from ultraep_vllm.runtime.expert_map import ExpertMap, Layout
+from ultraep_vllm.runtime.history import History, Traffic
 from ultraep_vllm.runtime.tuning import ExpertShape, Tuning
 
 RECENT_BYTES = 4 * 2**20  # what one report can carry
@@ -54,10 +55,19 @@ class Recorder:
         self.recent.clear()
         self.skipped_small, self._count, self._totals = 0, 0, self._totals_of(self._none)
         self._history = np.zeros((self.map.layers, self.map.experts), np.int64)  # a moving average of the load
+        self._long_history = History(self.map.layers, self.map.experts)
 
     def submit(self, fetch: Callable[[], Routed]) -> "Future[Recorded]":
         """Record a batch, once `fetch` has waited for its tables, and predict from it."""
         return self._thread.submit(lambda: self._record(fetch()))
+
+    def traffic(self) -> Traffic:
+        """Between the same two steps, every rank gets exactly the same."""
+        self.settle()
+        return self._long_history.traffic
+
+    def begin_rearrangement(self) -> None:
+        """The layout's next changes belong to a new rearrangement."""
 
     def settle(self) -> None:
         """Wait until every batch so far is recorded."""
@@ -70,7 +80,10 @@ class Recorder:
         with self._lock:
             first = min(max(since, self._count - len(self.recent)), self._count)
             batches, totals = list(self.recent)[len(self.recent) - (self._count - first) :], self._totals
-        return Report(setup, self.map.layout.home, totals, self.skipped_small, first, joined([self._none, *batches]))
+        layout, small = self.map.layout, Small(totals.rank_before * 0, totals.rank_before * 0)
+        return Report(
+            setup, layout.home, totals, self.skipped_small, first, joined([self._none, *batches]), layout.expert, small
+        )
 
     def setup(
         self, model: str, mode: Mode, shape: ExpertShape, layers: Sequence[int], overridden: Sequence[str]
@@ -100,6 +113,7 @@ class Recorder:
         if has_load.any():
             totals = self._totals_of(batch)
             self._history[has_load] = (self._history + totals.expert_load + 1)[has_load] // 2
+            self._long_history.add(totals.expert_load)
             with self._lock:
                 self.recent.append(batch)
                 self._count, self._totals = self._count + 1, self._totals + totals
@@ -121,7 +135,9 @@ class Recorder:
             np.concatenate([(routed.load - shed).reshape(standing.shape), routed.quota], 2, dtype=np.int32),
             prefetched.astype(np.int32),
             sum_into(rows.ranks, np.take_along_axis(self.map.loaded.home, by_position[:, :-1], 1), routed.load),
+            routed.load.reshape(standing.shape).sum(2, np.int64),
             self.tuning.costs.rounds(exposed, rows.standing),
+            routed.load.any(1),
         )
         return Batches(*(table[None] for table in tables))
 

@@ -39,6 +39,8 @@ class Tuning:
     costs: Costs
     min_tokens: int
     domain_size: int
+    top_k: int = 1
+    always_plans: bool = True  # from `min_tokens` on. Otherwise the cost model chooses between a plan and the table.
 
 
 def tune(store: ExpertStore, shape: ExpertShape, config: BalancerConfig) -> Tuning:

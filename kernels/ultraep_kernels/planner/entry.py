@@ -61,6 +61,7 @@ def bind_plan(
     scratch: torch.Tensor | None = None,
     *,
     out_load: torch.Tensor | None = None,
+    read_cost: int | None = None,
     backend: Backend | None = None,
 ) -> Callable[[torch.Tensor], None]:
     """`plan` with all but its load checked and fixed. `out_load`, int32 [experts], gets a copy of each load."""
