@@ -10,7 +10,7 @@ import torch
 
 from ultraep_kernels.stream import REPAIR_PROGRAMS, Bank, bind_stream
 from ultraep_vllm.runtime.config import BalancerConfig
-from ultraep_vllm.runtime.costs import Costs
+from ultraep_vllm.runtime.costs import WINDOW_SECONDS, Costs
 from ultraep_vllm.runtime.group import Group
 from ultraep_vllm.runtime.store import ExpertStore
 
@@ -49,10 +49,11 @@ def tune(store: ExpertStore, shape: ExpertShape, config: BalancerConfig) -> Tuni
     copy_seconds, read_seconds = max(group.gather(_copy_seconds(store))), min(group.gather(_read_seconds(group, shape)))
     pair = min(group.gather(shape.load_seconds or product_seconds(group, shape)))
     copy = math.ceil(copy_seconds / pair) if config.copy_cost is None else config.copy_cost
-    costs = Costs(copy, read_seconds / pair, relay=store.banks[0].flags is not None, pair_seconds=pair)
+    relay = store.banks[0].flags is not None
+    costs = Costs(copy, read_seconds / pair, window=WINDOW_SECONDS / pair, relay=relay, pair_seconds=pair)
     # A smaller batch would gain nothing even from a rank with twice the mean load.
     least = max(MIN_TOKENS_FLOOR, costs.break_even(1, group.size, shape.experts, shape.top_k))
-    return Tuning(costs, config.min_tokens or least, store.domain_size)
+    return Tuning(costs, config.min_tokens or least, store.domain_size, shape.top_k, config.min_tokens is not None)
 
 
 def _copy_seconds(store: ExpertStore) -> float:
