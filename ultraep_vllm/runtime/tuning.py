@@ -43,6 +43,11 @@ class Tuning:
     always_plans: bool = True  # from `min_tokens` on. Otherwise the cost model chooses between a plan and the table.
 
 
+def default_min_tokens(costs: Costs, ranks: int, experts: int, top_k: int) -> int:
+    """A smaller batch would gain nothing even from a rank with twice the mean load."""
+    return max(MIN_TOKENS_FLOOR, costs.break_even(1, ranks, experts, top_k))
+
+
 def tune(store: ExpertStore, shape: ExpertShape, config: BalancerConfig) -> Tuning:
     group = store.group
     # The slowest link and the fastest rank: a copy that only just pays is not worth making.
@@ -51,8 +56,7 @@ def tune(store: ExpertStore, shape: ExpertShape, config: BalancerConfig) -> Tuni
     copy = math.ceil(copy_seconds / pair) if config.copy_cost is None else config.copy_cost
     relay = store.banks[0].flags is not None
     costs = Costs(copy, read_seconds / pair, window=WINDOW_SECONDS / pair, relay=relay, pair_seconds=pair)
-    # A smaller batch would gain nothing even from a rank with twice the mean load.
-    least = max(MIN_TOKENS_FLOOR, costs.break_even(1, group.size, shape.experts, shape.top_k))
+    least = default_min_tokens(costs, group.size, shape.experts, shape.top_k)
     return Tuning(costs, config.min_tokens or least, store.domain_size, shape.top_k, config.min_tokens is not None)
 
 
