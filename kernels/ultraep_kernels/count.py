@@ -26,10 +26,13 @@ class Tally:
 
     counts: int32 [1 + ranks, positions]. The first row and this rank's row hold its load, and the others are zero.
     summed: the same, for the sum of all ranks' `counts`: the whole batch's load, then each rank's part of it.
+    linked: int32 [links]: how many of this rank's pairs `split` gave to each link.
     max_pairs: sizes the scratch. A larger batch is still counted rightly, by fewer programs.
     """
 
-    def __init__(self, positions: int, rank: int, ranks: int, max_pairs: int, device: torch.device | str) -> None:
+    def __init__(
+        self, positions: int, rank: int, ranks: int, max_pairs: int, device: torch.device | str, links: int = 0
+    ) -> None:
         if positions % ranks:
             raise ValueError(f"{positions} positions do not divide among {ranks} ranks: give each the same rows")
         check_rank(rank, ranks)
@@ -37,11 +40,12 @@ class Tally:
         self.bins = max(64, triton.next_power_of_2(positions))  # a histogram has at least a bin for each lane
         self._spans = min(MAX_SPANS, max(1, -(-max_pairs // TILE)))
         self.counts, self.summed = torch.zeros(2, 1 + ranks, positions, dtype=torch.int32, device=device)
+        self.linked = self.counts.new_zeros(links)
         # The load in each program's span of pairs; and the sum so far, then the programs that are done.
         self.span_load = self.counts.new_zeros(self._spans, self.bins)
         self.running = self.counts.new_zeros(self.bins + 1)
 
-    def split(self, pairs: int) -> tuple[Grid, int]:
+    def spans(self, pairs: int) -> tuple[Grid, int]:
         """The programs that share `pairs`, and the length of each one's span, a whole number of tiles."""
         span = TILE * (-(-pairs // (TILE * self._spans)) or 1)
         return (-(-pairs // span) or 1, 1, 1), span
@@ -81,7 +85,7 @@ def bind_count(
 
     def count(ids: torch.Tensor, is_padding: torch.Tensor) -> None:
         tokens, top_k = ids.shape
-        grid, span = tally.split(tokens * top_k)
+        grid, span = tally.spans(tokens * top_k)
         launch(grid, None, ids, is_padding, is_padding.numel(), tokens * top_k, top_k or 1, span)
 
     return count

@@ -1,7 +1,8 @@
 """Turn the router's expert ids into physical ones: rank * rows + row, with a rank's standing rows first.
 
-An expert's pairs are numbered in the order of `ids`. Its replicas take the lowest numbers, each its quota, in the order
-of the plan's table, and its home takes the rest.
+An expert's pairs are numbered in the order of `ids`. If it has several standing rows, the later ones take the lowest
+numbers, as many as `split` gave each, and each row numbers its own anew. A row's replicas take its lowest numbers, each
+its quota, in the order of the plan's table, and the row itself takes the rest.
 
 A batch is *spread* if each rank sees only its own tokens. A rank that holds the expert then keeps as many of its own
 pairs as its quota allows, so that they need not travel. The pairs left over are numbered in rank order, and fill the
@@ -34,6 +35,7 @@ def bind_reroute(
     slot_quota: torch.Tensor,
     bank: tuple[int, int] = (0, 1),
     backend: Backend | None = None,
+    links: torch.Tensor | None = None,
 ) -> Callable[[torch.Tensor, torch.Tensor, torch.Tensor, bool], None]:
     """Returns `reroute(ids, is_padding, out, is_spread)`, which gives every replica exactly its quota.
 
@@ -42,8 +44,11 @@ def bind_reroute(
         They are the plan for these ids; or, for a spread batch, for the load in `tally.summed`.
     out: the shape and dtype of `ids`, and may be `ids`. An invalid id gives -1; a padded token goes to the homes.
     bank: which of a rank's banks of slots the plan is for, and how many it has.
+    links: as given to `split`, if that ran.
     """
     tally.check(position)
+    links = position.new_zeros(2, 0) if links is None else links
+    check_table("links", links, (2, len(tally.linked)), position.device)
     ranks, slots = tally.ranks, slot_source.shape[-1]
     check_table("slot_source", slot_source, (ranks, slots), position.device)
     check_table("slot_quota", slot_quota, (ranks, slots), position.device)
@@ -52,7 +57,7 @@ def bind_reroute(
     standing = tally.positions // ranks
     first_slot, rows = standing + bank[0] * slots, standing + bank[1] * slots
     if not uses_triton(position.device, backend):
-        tables = [table.numpy() for table in (position, tally.summed, slot_source, slot_quota)]
+        tables = [table.numpy() for table in (position, links, tally.linked, tally.summed, slot_source, slot_quota)]
         return lambda ids, is_padding, out, is_spread: reroute_twin(
             ids.numpy(), is_padding.numpy(), out.numpy(), is_spread, *tables, tally.rank, first_slot, rows
         )
@@ -60,6 +65,8 @@ def bind_reroute(
         reroute_kernel,
         WARPS,
         position=position,
+        links=links,
+        linked=tally.linked,
         span_load=tally.span_load,
         summed=tally.summed,
         slot_source=slot_source,
@@ -67,6 +74,7 @@ def bind_reroute(
         experts=len(position),
         rank=tally.rank,
         first_slot=first_slot,
+        LINKS=len(tally.linked),
         RANKS=ranks,
         STANDING=standing,
         SLOTS=slots,
@@ -78,7 +86,7 @@ def bind_reroute(
 
     def reroute(ids: torch.Tensor, is_padding: torch.Tensor, out: torch.Tensor, is_spread: bool) -> None:
         tokens, top_k = ids.shape
-        grid, span = tally.split(tokens * top_k)
+        grid, span = tally.spans(tokens * top_k)
         launch(grid, None, ids, is_padding, out, is_padding.numel(), tokens * top_k, top_k or 1, span, int(is_spread))
 
     return reroute
@@ -91,6 +99,8 @@ def reroute_twin(
     out: NDArray[np.integer],
     is_spread: bool,
     position: NDArray[np.int32],
+    links: NDArray[np.int32],
+    linked: NDArray[np.int32],
     summed: NDArray[np.int32],
     slot_source: NDArray[np.int32],
     slot_quota: NDArray[np.int32],
@@ -120,6 +130,9 @@ def reroute_twin(
         kept = min(counts[1 + at // standing, at], counts[0, at])
         earlier[at] -= kept * (at // standing < rank)
         staying[at] += kept * (at // standing == rank)
+    next_link, link_room = np.full(positions, len(linked)), linked.copy()
+    for link in np.flatnonzero(links[0] >= 0)[::-1]:
+        next_link[links[1, link]] = link
 
     for (token, choice), expert in np.ndenumerate(ids):
         if not 0 <= expert < len(position):
@@ -129,6 +142,13 @@ def reroute_twin(
         out[token, choice] = home_id[at]
         if token < len(is_padding) and is_padding[token]:
             continue
+        while next_link[at] < len(linked) and links[1, next_link[at]] == at:
+            if link_room[next_link[at]] > 0:
+                link_room[next_link[at]] -= 1
+                at = links[0, next_link[at]]
+                out[token, choice] = home_id[at]
+            else:
+                next_link[at] += 1
         if staying[at] > 0:
             staying[at] -= 1
             out[token, choice] = own_id[at]
@@ -144,7 +164,7 @@ def reroute_twin(
 @triton.jit(
     do_not_specialize=[
         *("ids", "is_padding", "out", "marks", "pairs", "top_k", "span", "is_spread"),
-        *("position", "summed", "slot_source", "slot_quota", "experts", "rank", "first_slot"),
+        *("position", "links", "linked", "summed", "slot_source", "slot_quota", "experts", "rank", "first_slot"),
     ]
 )
 def reroute_kernel(
@@ -157,6 +177,8 @@ def reroute_kernel(
     span: tl.tensor,
     is_spread: tl.tensor,
     position: tl.tensor,
+    links: tl.tensor,
+    linked: tl.tensor,
     span_load: tl.tensor,
     summed: tl.tensor,
     slot_source: tl.tensor,
@@ -164,6 +186,7 @@ def reroute_kernel(
     experts: tl.tensor,
     rank: tl.tensor,
     first_slot: tl.tensor,
+    LINKS: tl.constexpr,
     RANKS: tl.constexpr,
     STANDING: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -180,11 +203,18 @@ def reroute_kernel(
     for start in range(program * span, (program + 1) * span, TILE):
         at = read_positions(ids, position, start + lane, pairs, experts)
         is_load = (at >= 0) & is_unpadded(is_padding, marks, (start + lane) // top_k)
-        physical = tl.where(at >= 0, at // STANDING * ROWS + at % STANDING, -1)
+        is_valid = at >= 0
         key, at = tl.where(is_load, at, -2), tl.maximum(at, 0)  # -2 matches no slot, not even an empty one
         same_before = (key[:, None] == key[None, :]) & (lane[:, None] < lane[None, :])
         number = tl.gather(seen, at, 0) + tl.sum(same_before.to(tl.int32), 0)
         seen += tl.histogram(at, BINS, mask=is_load)
+        if LINKS > 0:
+            for link in tl.range(LINKS, loop_unroll_factor=4):
+                matches, part = key == tl.load(links + LINKS + link), tl.load(linked + link)
+                key = tl.where(matches & (number < part), tl.load(links + link), key)
+                number -= tl.where(matches & (number >= part), part, 0)
+            at = tl.where(is_load, key, at)
+        physical = tl.where(is_valid, at // STANDING * ROWS + at % STANDING, -1)
 
         taker = tl.full([TILE], -1, tl.int32)  # the entry of the plan whose replica takes the pair
         if is_spread != 0:

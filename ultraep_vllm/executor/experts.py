@@ -67,15 +67,15 @@ class BalancedRoutedExperts(RoutedExperts):
             return super().forward_modular(x, topk_weights, topk_ids, *args, **kwargs)
         balancer, config = self._balancer, self.moe_config
         tokens = tokens_of_all_ranks(topk_ids, config)
-        is_planned = tokens >= balancer.min_tokens
+        _, is_large, is_planned = balancer.route_for(self._layer, tokens)
         if is_planned and self._must_agree:
             topk_ids, topk_weights = topk_ids.contiguous(), topk_weights.contiguous()
             adopt_first_routing(topk_ids, topk_weights)
         if not self._is_gathered:
-            is_padding = padding_of(topk_ids, config) if is_planned else None
+            is_padding = padding_of(topk_ids, config) if is_large else None
             spread = Spread(tokens, sum_counts) if self._is_spread else None
             topk_ids = balancer.route(self._layer, topk_ids, is_padding, spread)
-        elif is_planned:
+        elif is_large:
             topk_ids = mask_padding(topk_ids, config)
         output = super().forward_modular(x, topk_weights, topk_ids, *args, **kwargs)
         balancer.release(self._layer)

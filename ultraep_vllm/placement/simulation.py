@@ -1,16 +1,20 @@
-"""Take recorded batches through the server's own routing step, with its history and its prefetch."""
+"""Take recorded batches through the server's own routing step, with its history, its forecasts and its choices."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ultraep_kernels.pairs import MAX_PAIRS
 from ultraep_kernels.planner.entry import MAX_COPY_COST, MAX_RANKS, MAX_SLOTS
-from ultraep_vllm.report import Floats, Table, joined
+from ultraep_vllm.report import Batches, Floats, Table, joined, sum_into
 from ultraep_vllm.runtime.costs import Costs
 from ultraep_vllm.runtime.expert_map import ExpertMap, Layout, Rows
+from ultraep_vllm.runtime.forecast import Forecast
 from ultraep_vllm.runtime.recorder import Recorder
+from ultraep_vllm.runtime.routed import Routed
 from ultraep_vllm.runtime.routing import Router
 from ultraep_vllm.runtime.tuning import Tuning
 
@@ -44,13 +48,24 @@ class Outcome:
     """What a policy made of some steps. Every array starts with the axes [steps, layers]."""
 
     rank_load: Floats  # [steps, layers, ranks]
+    busiest: Floats  # the busiest rank's time, in which a row with any load takes at least a read
     copies: Floats  # every replica streamed, ahead of the router or after it
     exposed_copies: Floats  # those after the router, which the layer waits for
     rounds: Floats  # exposed copies in series on the busiest link
+    late: Floats  # the wait for the prefetch
+    is_planned: NDArray[np.bool_]
 
     @classmethod
-    def without_copies(cls, rank_load: Floats) -> "Outcome":
-        return cls(rank_load, *np.zeros((3, *rank_load.shape[:2])))
+    def without_copies(cls, rank_load: Floats, busiest: Floats | None = None) -> "Outcome":
+        none = np.zeros((4, *rank_load.shape[:2]))
+        return cls(rank_load, rank_load.max(2) if busiest is None else busiest, *none, none[0] > 0)  # type: ignore[call-arg]
+
+    @classmethod
+    def of(cls, batches: Batches, prefetch_rounds: Floats, costs: Costs) -> "Outcome":
+        rank_load, exposed = batches.pairs.sum(3), batches.is_exposed.sum((2, 3))
+        copies, busiest = exposed + (batches.prefetched >= 0).sum((2, 3)), costs.row_time(batches.pairs).sum(3).max(2)
+        late = costs.delay(prefetch_rounds, rank_load.mean(2))
+        return cls(rank_load, busiest, copies, exposed, batches.rounds, late, batches.is_planned)
 
     @property
     def imbalance(self) -> Floats:
@@ -59,27 +74,62 @@ class Outcome:
         return np.asarray(self.rank_load.max(2) / np.where(mean > 0, mean, 1))
 
     def time(self, costs: Costs) -> float:
-        return float(costs.time(self.rank_load.max(2), self.rounds).sum())
+        return float((self.busiest + self.late + costs.copy * self.rounds + costs.plan * self.is_planned).sum())
 
 
 class Simulation:
-    """Feed it a trace's steps in order. `home` [layers, experts] gives each expert's rank."""
+    """Feed it a trace's steps in order.
 
-    def __init__(self, cluster: Cluster, home: NDArray[np.integer]) -> None:
-        layout = Layout.of_homes(home, cluster.ranks)
-        self.map = ExpertMap(Rows(cluster.ranks, layout.expert.shape[2], cluster.slots), layout, torch.device("cpu"))
-        self._router = Router(
-            Recorder(self.map, Tuning(cluster.costs, 0, cluster.domain_size), prefetch=cluster.prefetch)
-        )
+    layout: each standing row's expert [layers, ranks, standing], or each expert's rank [layers, experts].
+    """
+
+    def __init__(self, cluster: Cluster, layout: NDArray[np.integer]) -> None:
+        first = Layout.of(layout) if layout.ndim == 3 else Layout.of_homes(layout, cluster.ranks)
+        rows = Rows(cluster.ranks, first.expert.shape[2], cluster.slots, redundant=cluster.redundant)
+        tuning = Tuning(cluster.costs, cluster.min_tokens, cluster.domain_size, cluster.top_k, cluster.always_plans)
+        self.map = ExpertMap(rows, first, torch.device("cpu"))
+        self.recorder = Recorder(self.map, tuning, prefetch=cluster.prefetch)
+        self._router, self._random = Router(self.recorder, max_pairs=MAX_PAIRS), np.random.default_rng(0)
+
+    def batches(self, loads: Table) -> Batches:
+        """What a server does with `loads` [steps, layers, experts]. The table's pairs are drawn around its shares."""
+        return joined([each() for each in [self._step(load)[0] for load in loads]])
 
     def run(self, loads: Table) -> Outcome:
-        """Balance `loads` [steps, layers, experts]."""
-        router, recorded = self._router, []
-        for load in loads:
-            router.load.copy_(torch.from_numpy(self.map.layout.by_position(load)))
-            for layer, each in enumerate(router.load):
-                router.plan(layer, each)
-            recorded.append(router.finish())
-        batches = joined([each.result().batch for each in recorded if each])
-        exposed = batches.is_exposed.sum((2, 3))
-        return Outcome(batches.pairs.sum(3), exposed + (batches.prefetched >= 0).sum((2, 3)), exposed, batches.rounds)
+        steps, costs = [self._step(load) for load in loads], self.recorder.tuning.costs
+        batches = joined([batch() for batch, _ in steps])
+        prefetched = np.where(batches.prefetched >= 0, np.stack([source for _, source in steps]), -1)
+        return Outcome.of(batches, costs.rounds(prefetched, self.map.rows.standing), costs)
+
+    def _step(self, load: Table) -> tuple[Callable[[], Batches], Table]:
+        """The batch, once the recorder has it, and the positions that its size has prefetched."""
+        router, tuning = self._router, self.recorder.tuning
+        tokens = -(-int(load.sum(1).max()) // tuning.top_k)
+        routes = [router.choose(layer, tokens) for layer in range(len(load))]
+        forecast, counts = router.forecasts[routes[0].size], router.tally.counts[0].numpy()
+        by_table, pairs = np.array([not route.is_planned for route in routes]), np.zeros_like(forecast.held)
+        for layer, placed in enumerate(self.map.layout.by_position(load)):
+            if routes[layer].is_planned:
+                counts[:] = placed
+                router.plan(layer)
+        if by_table.any():
+            pairs = self._drawn(load * by_table[:, None], forecast)
+            router.pairs.numpy()[int(routes[0].is_large)] += pairs
+        if recorded := router.finish():
+            return lambda: recorded.result().batch, forecast.source
+        small = Routed.without_slots(forecast.layout, pairs).described(self.map, tuning.costs)
+        return lambda: small, forecast.source
+
+    def _drawn(self, load: Table, forecast: Forecast) -> Table:
+        """Each row in turn draws its part of what its expert has left."""
+        held, share = (each.reshape(len(load), -1).T for each in (forecast.held, forecast.share))
+        left, pairs, layers = load.copy(), np.zeros_like(held), np.arange(len(load))
+        unshared, rows_left = np.ones(load.shape), sum_into(load.shape[1], held.T, share.T > 0)
+        for expert, part, drawn in zip(held, share, pairs, strict=True):
+            at = layers, expert
+            rows_left[at] -= part > 0
+            chance = np.where(rows_left[at] > 0, part / np.maximum(unshared[at], part + 1e-12), part > 0)
+            drawn[:] = self._random.binomial(left[at], chance)
+            left[at] -= drawn
+            unshared[at] -= part
+        return pairs.T.reshape(forecast.held.shape)

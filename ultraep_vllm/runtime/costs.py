@@ -1,6 +1,7 @@
 """The cost model. Its unit of time is a pair: what one more token takes in one expert."""
 
 import math
+import sys
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -37,6 +38,11 @@ class Costs:
         """At a cost of 0 the planner would also fill spare slots with replicas that take no load."""
         return max(self.copy, 1)
 
+    @property
+    def fewest_relayed(self) -> int:
+        """The fewest replicas of one expert that share the sending."""
+        return MIN_REPLICAS if self.relay else sys.maxsize
+
     def row_time(self, pairs: Any) -> Any:
         """A row with any load takes at least one read of its weights."""
         return np.maximum(pairs, self.read) * (pairs > 0)
@@ -44,7 +50,11 @@ class Costs:
     def rounds(self, source: Table, standing: int) -> Floats:
         """The copies in series on the busiest link, to fill slots [..., ranks, slots] from these positions, or -1."""
         plans = np.ascontiguousarray(source).reshape(math.prod(source.shape[:-2]), *source.shape[-2:])
-        return np.reshape(_rounds(plans, standing, MIN_REPLICAS if self.relay else source.size + 1), source.shape[:-2])
+        return np.reshape(_rounds(plans, standing, self.fewest_relayed), source.shape[:-2])
+
+    def hidden_rounds(self, mean_load: float) -> int:
+        """The most rounds of a prefetch for which a layer does not wait."""
+        return int((self.window + self.window_per_load * mean_load) // self.planner_copy)
 
     def delay(self, rounds: Any, mean_load: Any) -> Any:
         """How long a layer waits for a prefetch of so many rounds."""

@@ -1,6 +1,8 @@
 """Which expert each row holds. docs/architecture.md defines the words."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -9,7 +11,7 @@ from numpy.typing import NDArray
 
 from ultraep_kernels.count import MAX_POSITIONS
 from ultraep_kernels.planner.entry import MAX_RANKS
-from ultraep_vllm.report import Counts, Table
+from ultraep_vllm.report import Counts, Floats, Table, sum_into
 from ultraep_vllm.runtime.errors import BalancerError
 
 
@@ -78,6 +80,33 @@ class Layout:
         """[layers, experts]: each expert's rank."""
         return np.asarray(self.position // self.expert.shape[2], np.int64)
 
+    @cached_property
+    def even_share(self) -> Floats:
+        """[layers, ranks, standing]: each row's part of its expert, if all its standing rows took the same."""
+        expert = self.expert.reshape(len(self.expert), -1)
+        copies = sum_into(self.position.shape[1], expert, np.ones_like(expert))
+        return np.reshape((expert >= 0) / np.take_along_axis(copies, expert, 1), self.expert.shape)
+
+    @cached_property
+    def links(self) -> Table:
+        """[layers, 2, positions - experts]: each later standing row's position, then its home row's; -1 pads."""
+        layers, experts = self.position.shape
+        links = np.full((layers, 2, self.expert[0].size - experts), -1, np.int32)
+        for table, expert, home in zip(links, self.expert.reshape(layers, -1), self.position, strict=True):
+            at = np.argsort(expert, kind="stable")
+            at = at[(expert[at] >= 0) & (home[expert[at]] != at)]
+            table[:, : len(at)] = at, home[expert[at]]
+        return links
+
+    def evenly(self, load: NDArray[np.integer] | Floats) -> Floats:
+        """Each rank's part [layers, ranks] of `load` [layers, experts], split by `even_share`."""
+        return np.asarray((load[np.arange(len(load))[:, None, None], self.expert] * self.even_share).sum(2))
+
+    def held(self, source: Table) -> Table:
+        """Each row's expert [layers, ranks, standing + slots], if the slots copy the positions `source`, or -1."""
+        replica = self.expert.reshape(len(source), -1)[np.arange(len(source))[:, None, None], source]
+        return np.concatenate([self.expert, np.where(source >= 0, replica, -1)], 2, dtype=np.int32)
+
     def by_position(self, load: NDArray[np.integer]) -> Table:
         """`load` [layers, experts] on the home rows: [layers, positions]."""
         placed = np.zeros_like(self.expert).reshape(len(load), -1)
@@ -89,9 +118,13 @@ class ExpertMap:
     """The present layout, and its tables on the device. Those are updated in place, so captured graphs follow them."""
 
     def __init__(self, rows: Rows, layout: Layout, device: torch.device) -> None:
-        self.rows, self.layout, self.loaded = rows, layout, layout
+        self.rows, self.layout = rows, layout
         self.layers, self.experts = layout.position.shape
+        # Each expert's rank with no balancing: as loaded, but for redundant experts, which shift the others.
+        self.unbalanced = linear_homes(self.layers, self.experts, rows.ranks) if rows.redundant else layout.home
         self.position = torch.tensor(layout.position, device=device)
+        self.links = torch.tensor(layout.links, device=device)
+        self.followers: list[Callable[[Layout], None]] = []  # each is given the old layout once a new one stands
 
     @classmethod
     def linear(cls, rows: Rows, layers: int, experts: int, device: torch.device) -> Self:
@@ -101,8 +134,12 @@ class ExpertMap:
         """From the next step on, the rows hold `expert` [layers, ranks, standing]. See `ExpertStore.rewriting`."""
         if expert.shape != self.layout.expert.shape or expert.max() + 1 != self.experts:
             raise ValueError(f"a new layout must have {self.experts} experts in the shape {self.layout.expert.shape}")
-        self.layout = Layout.of(expert, self.layout.version + (expert != self.layout.expert).any((1, 2)))
+        old = self.layout
+        self.layout = Layout.of(expert, old.version + (expert != old.expert).any((1, 2)))
         upload(self.layout.position, self.position)
+        upload(self.layout.links, self.links)
+        for follow in self.followers:
+            follow(old)
 
 
 def linear_homes(layers: int, experts: int, ranks: int) -> Counts:

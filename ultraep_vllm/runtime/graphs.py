@@ -13,10 +13,11 @@ import torch
 
 from ultraep_vllm.patching import wrap
 from ultraep_vllm.runtime.balancer import Observer
+from ultraep_vllm.runtime.forecast import Route
 
-# For each balancer, its router's `is_planned`: from before the present capture, and of the layers in each graph.
-_watched = weakref.WeakKeyDictionary[Observer, dict[int, bool]]()
-_captured = weakref.WeakKeyDictionary[torch.cuda.CUDAGraph, dict[Observer, dict[int, bool]]]()
+# For each balancer, its router's `routes`: from before the present capture, and of the layers in each graph.
+_watched = weakref.WeakKeyDictionary[Observer, dict[int, Route]]()
+_captured = weakref.WeakKeyDictionary[torch.cuda.CUDAGraph, dict[Observer, dict[int, Route]]]()
 
 
 def watch_graphs(balancer: Observer) -> None:
@@ -39,20 +40,21 @@ def _before_capture(graph: torch.cuda.CUDAGraph) -> None:
     for balancer in _watched:
         balancer.wait_for_slots()  # a capture may not wait for an event from outside it,
         balancer.router.recorder.settle()  # nor may another thread wait for the device meanwhile
-        _watched[balancer], balancer.router.is_planned = balancer.router.is_planned, {}
+        _watched[balancer], balancer.router.routes = balancer.router.routes, {}
 
 
 def _before_end(graph: torch.cuda.CUDAGraph) -> None:
-    _captured[graph] = {balancer: balancer.router.is_planned for balancer in _watched if balancer.router.is_planned}
+    _captured[graph] = {balancer: balancer.router.routes for balancer in _watched if balancer.router.routes}
     for balancer, earlier in _watched.items():
         balancer.wait_for_slots()  # a capture must end with its side stream joined
-        balancer.router.is_planned = earlier
+        balancer.router.forecasts.pin(balancer.router.routes)
+        balancer.router.routes = earlier
 
 
 def _before_replay(graph: torch.cuda.CUDAGraph) -> None:
-    for balancer, is_planned in _captured.get(graph, {}).items():
+    for balancer, routes in _captured.get(graph, {}).items():
         balancer.wait_for_slots()  # the graph's copies know nothing of one that is still running
-        balancer.router.is_planned |= is_planned
+        balancer.router.routes |= routes
 
 
 HOOKS = {"capture_begin": _before_capture, "capture_end": _before_end, "replay": _before_replay}

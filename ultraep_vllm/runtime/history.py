@@ -1,12 +1,13 @@
 """The long view of the load, from which a layout is chosen."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from ultraep_vllm.report import Counts, Floats
 
-HALF_LIFE = 256  # steps
+_KEPT = 0.9973  # of the history at each step, so that it halves in 256
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,8 @@ class History:
 
     def add(self, load: Counts, steps: int = 1) -> None:
         """`load` [layers, experts] is the sum over so many steps."""
-        kept, pairs = 0.5 ** (steps / HALF_LIFE), float(load.sum(1).max())
+        # Products round alike on every host; powers may not.
+        kept, pairs = math.prod([_KEPT] * steps), float(load.sum(1).max())
         self._load = self._load * kept + load
         self._pairs, self._squares = self._pairs * kept + pairs, self._squares * kept + pairs**2 / steps
 

@@ -1,73 +1,69 @@
-"""Counters and predictions. A thread makes them from each batch's tables, so no step waits for them."""
+"""Counters, history and forecasts. A thread makes them from each batch's tables, so no step waits for them."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
-from ultraep_kernels import Plan
-from ultraep_kernels.planner import bind_plan
-from ultraep_vllm.report import Batches, Mode, Report, Setup, Small, Table, Totals, joined, sum_into
+from ultraep_vllm.report import Batches, Mode, Rearrangement, Report, Setup, Small, Totals, joined, sum_into
 from ultraep_vllm.runtime.expert_map import ExpertMap, Layout
+from ultraep_vllm.runtime.forecast import Forecast
+from ultraep_vllm.runtime.forecaster import Forecaster
 from ultraep_vllm.runtime.history import History, Traffic
+from ultraep_vllm.runtime.routed import Routed
 from ultraep_vllm.runtime.tuning import ExpertShape, Tuning
 
 RECENT_BYTES = 4 * 2**20  # what one report can carry
 _FEWEST_BATCHES, _MOST_BATCHES = 8, 256
-
-
-@dataclass(frozen=True)
-class Routed:
-    """One batch, as the device left it. Slots go by the position that they copy, or -1."""
-
-    layout: Layout
-    load: Table  # [layers, positions]; none in a layer that was not planned
-    source: Table  # [layers, ranks, slots]
-    quota: Table  # [layers, ranks, slots]
-    prefetched: Table  # [layers, ranks, slots]
+_MOST_REARRANGEMENTS = 32
 
 
 @dataclass(frozen=True)
 class Recorded:
     batch: Batches
-    layout: Layout
-    predicted: Table  # [layers, ranks, slots]: the positions to prefetch, in that layout
+    forecasts: dict[int, Forecast]  # by size
 
 
 class Recorder:
     def __init__(self, experts: ExpertMap, tuning: Tuning, *, prefetch: bool) -> None:
         self.map, self.tuning, self.prefetch, rows = experts, tuning, prefetch, experts.rows
         self._none = Batches.none(experts.layers, rows.ranks, rows.standing + rows.slots, rows.slots)
-        batch_bytes = 4 * experts.layers * rows.ranks * (2 * rows.standing + 3 * rows.slots + 2)
+        batch_bytes = 4 * experts.layers * rows.ranks * (2 * rows.standing + 3 * rows.slots + 5)
         self.recent = deque[Batches](maxlen=min(max(RECENT_BYTES // batch_bytes, _FEWEST_BATCHES), _MOST_BATCHES))
         self._thread, self._lock = ThreadPoolExecutor(1, "ultraep-recorder"), threading.Lock()
-        self._plan = Plan.empty(rows.ranks, rows.slots)
-        self._planner = bind_plan(rows.positions, self._plan, tuning.costs.planner_copy, tuning.domain_size)
+        self._rearrangements = deque[Rearrangement](maxlen=_MOST_REARRANGEMENTS)
+        self._rearranged_from: tuple[Layout, Traffic] | None = None
+        experts.followers.append(self._follow)
         self.reset()
 
     def reset(self) -> None:
         self.settle()
         self.recent.clear()
+        rows, sizes = self.map.rows, (self.map.layers, self.map.experts)
         self.skipped_small, self._count, self._totals = 0, 0, self._totals_of(self._none)
-        self._history = np.zeros((self.map.layers, self.map.experts), np.int64)  # a moving average of the load
-        self._long_history = History(self.map.layers, self.map.experts)
+        self._small, self._history = Small(*np.zeros((2, self.map.layers, rows.ranks), np.int64)), History(*sizes)
+        self._forecaster = Forecaster(rows, *sizes, self.tuning, prefetch=self.prefetch)
 
-    def submit(self, fetch: Callable[[], Routed]) -> "Future[Recorded]":
-        """Record a batch, once `fetch` has waited for its tables, and predict from it."""
-        return self._thread.submit(lambda: self._record(fetch()))
+    def submit(self, fetch: Callable[[], Routed], size: int, used: Forecast) -> "Future[Recorded]":
+        """Record a large batch that ran under the forecast `used`, once `fetch` has waited for its tables."""
+        return self._thread.submit(lambda: self._record(fetch(), size, used))
+
+    def submit_small(self, fetch: Callable[[], Routed], steps: int, sizes: dict[int, int]) -> "Future[Recorded]":
+        """Record the sum of some small batches. `sizes` has the pairs of a batch of each size among them."""
+        return self._thread.submit(lambda: self._record_small(fetch(), steps, sizes))
 
     def traffic(self) -> Traffic:
         """Between the same two steps, every rank gets exactly the same."""
         self.settle()
-        return self._long_history.traffic
+        return self._history.traffic
 
     def begin_rearrangement(self) -> None:
         """The layout's next changes belong to a new rearrangement."""
+        self._thread.submit(setattr, self, "_rearranged_from", None)
 
     def settle(self) -> None:
         """Wait until every batch so far is recorded."""
@@ -80,9 +76,10 @@ class Recorder:
         with self._lock:
             first = min(max(since, self._count - len(self.recent)), self._count)
             batches, totals = list(self.recent)[len(self.recent) - (self._count - first) :], self._totals
-        layout, small = self.map.layout, Small(totals.rank_before * 0, totals.rank_before * 0)
+            rearrangements = list(self._rearrangements)
+        layout, latest = self.map.layout, joined([self._none, *batches])
         return Report(
-            setup, layout.home, totals, self.skipped_small, first, joined([self._none, *batches]), layout.expert, small
+            setup, layout.home, totals, self.skipped_small, first, latest, layout.expert, self._small, rearrangements
         )
 
     def setup(
@@ -106,40 +103,51 @@ class Recorder:
             prefetch=self.prefetch,
             relay=costs.relay,
             overridden=overridden,
+            redundant=rows.redundant,
+            always_plans=self.tuning.always_plans,
+            read_cost=costs.read,
+            plan_cost=costs.plan,
+            window=costs.window,
+            window_per_load=costs.window_per_load,
         )
 
-    def _record(self, routed: Routed) -> Recorded:
-        batch, has_load = self._described(routed), np.asarray(routed.load.any(1))
-        if has_load.any():
-            totals = self._totals_of(batch)
-            self._history[has_load] = (self._history + totals.expert_load + 1)[has_load] // 2
-            self._long_history.add(totals.expert_load)
-            with self._lock:
-                self.recent.append(batch)
-                self._count, self._totals = self._count + 1, self._totals + totals
-        # A layer's prefetch starts when the layer before it is done, so it is of use only if both are planned.
-        source, expected = np.full_like(routed.source, -1), torch.from_numpy(routed.layout.by_position(self._history))
-        for layer in 1 + np.flatnonzero(has_load[:-1] & has_load[1:] & self.prefetch):
-            self._planner(expected[layer])
-            source[layer] = self._plan.slot_expert.numpy()
-        return Recorded(batch, routed.layout, source)
+    def _record(self, routed: Routed, size: int, used: Forecast) -> Recorded:
+        batch = routed.described(self.map, self.tuning.costs)
+        if not routed.pairs.any():
+            return Recorded(batch, {})
+        totals = self._totals_of(batch)
+        self._history.add(totals.expert_load)
+        with self._lock:
+            self.recent.append(batch)
+            self._count, self._totals = self._count + 1, self._totals + totals
+        return Recorded(batch, self._forecaster.after_large(size, used, batch, totals.expert_load))
 
-    def _described(self, routed: Routed) -> Batches:
-        standing, rows, layers = routed.layout.expert, self.map.rows, np.arange(self.map.layers)[:, None]
-        by_position = np.hstack([standing.reshape(len(layers), -1), np.full_like(layers, -1)])  # so that -1 gives -1
-        replica, prefetched = (by_position[layers[:, None], each] for each in (routed.source, routed.prefetched))
-        shed = sum_into(rows.positions, *(each.reshape(len(layers), -1) for each in (routed.source, routed.quota)))
-        exposed = np.where(routed.source == routed.prefetched, -1, routed.source)
-        tables: tuple[Any, ...] = (
-            np.concatenate([standing, replica], 2, dtype=np.int32),
-            np.concatenate([(routed.load - shed).reshape(standing.shape), routed.quota], 2, dtype=np.int32),
-            prefetched.astype(np.int32),
-            sum_into(rows.ranks, np.take_along_axis(self.map.loaded.home, by_position[:, :-1], 1), routed.load),
-            routed.load.reshape(standing.shape).sum(2, np.int64),
-            self.tuning.costs.rounds(exposed, rows.standing),
-            routed.load.any(1),
-        )
-        return Batches(*(table[None] for table in tables))
+    def _record_small(self, routed: Routed, steps: int, sizes: dict[int, int]) -> Recorded:
+        load, small = routed.load, self._small
+        self._history.add(load, steps)
+        before = sum_into(self.map.rows.ranks, self.map.unbalanced, load)
+        self._small = Small(small.rank_before + before, small.rank_served + routed.pairs.sum(2))
+        return Recorded(self._none, self._forecaster.after_small(routed.layout, load, sizes))
+
+    def _follow(self, old: Layout) -> None:
+        if (old.version != self.map.layout.version).any():
+            self._thread.submit(self._record_rearrangement, old, self.map.layout, time.time())
+
+    def _record_rearrangement(self, old: Layout, new: Layout, now: float) -> None:
+        is_new = self._rearranged_from is None
+        old, traffic = self._rearranged_from = self._rearranged_from or (old, self._history.traffic)
+        changed = np.flatnonzero(old.version != new.version)
+        is_kept = (new.expert[changed, :, :, None] == old.expert[changed, :, None]).any(3) | (new.expert[changed] < 0)
+        by_rank = [each.evenly(traffic.load)[changed] + np.finfo(float).tiny for each in (old, new)]
+        before, after = (float((each.max(1) / each.mean(1)).mean()) for each in by_rank)
+        latest = Rearrangement(1, now, self._count, len(changed), int((~is_kept).sum()), before, after)
+        with self._lock:
+            if is_new:
+                latest = replace(latest, number=self._rearrangements[-1].number + 1 if self._rearrangements else 1)
+            else:
+                begun = self._rearrangements.pop()
+                latest = replace(latest, number=begun.number, time=begun.time, batch=begun.batch)
+            self._rearrangements.append(latest)
 
     def _totals_of(self, batches: Batches) -> Totals:
         return Totals.of(batches, self.map.experts, self.map.rows.ranks // self.tuning.domain_size)

@@ -5,12 +5,13 @@ import hashlib
 import numpy as np
 import torch
 
-from ultraep_kernels import Plan, plan
+from ultraep_kernels import Plan
 from ultraep_kernels.stream import PREFETCH_PROGRAMS, REPAIR_PROGRAMS, Bank, bind_stream
 from ultraep_kernels.stream.state import MIN_REPLICAS
 from ultraep_vllm.runtime.balancer import Balancer, Observer
 from ultraep_vllm.runtime.config import BalancerConfig
 from ultraep_vllm.runtime.errors import BalancerError
+from ultraep_vllm.runtime.forecaster import HostPlanner
 from ultraep_vllm.runtime.group import Group
 from ultraep_vllm.runtime.store import ExpertStore, synchronize
 
@@ -73,31 +74,30 @@ def check_plans(balancer: Observer, group: Group, top_k: int, max_tokens: int) -
     rows, tokens = experts.rows, min(int(np.clip(tuning.min_tokens, *_CHECKED_TOKENS)), max_tokens)
     chance = 1 / np.arange(1, experts.experts + 1)
     ids = np.random.default_rng(0).choice(experts.experts, (tokens, top_k), p=chance / chance.sum())
-    at = experts.layout.position[0, ids]
-    load = torch.from_numpy(np.bincount(at.ravel(), minlength=rows.positions)).int()
-    expected = plan(
-        load, ranks=rows.ranks, slots=rows.slots, copy_cost=tuning.costs.planner_copy, domain_size=tuning.domain_size
-    )
+    on_device, plain = torch.tensor(ids, dtype=torch.int32, device=group.device), router.forecasts[0]
+    pairs, source = HostPlanner(rows, tuning)(plain, 0, np.bincount(ids.ravel(), minlength=experts.experts))
 
-    physical = balancer.route_by_plan(0, torch.tensor(ids, dtype=torch.int32, device=group.device)).cpu().numpy()
+    router.choose(0, tokens, must_plan=True)
+    by_plan, by_table = balancer.route_by_plan(0, on_device).cpu().numpy().copy(), torch.empty_like(on_device)
     balancer.wait_for_slots()
+    if isinstance(balancer, Balancer):
+        router.look_up(0, on_device, None, by_table, is_spread=False)
     found = router.source[0].tolist(), router.quota[0].tolist()
     router.forget()
     plans = group.gather(found)
     with group.together():
-        if found != (expected.slot_expert.tolist(), expected.slot_quota.tolist()):
+        if found != (source.tolist(), pairs[:, rows.standing :].tolist()):
             raise _kernel_fault("the device's plan differs from the CPU twin's")
         if found != plans[0]:
             raise _kernel_fault("its plan differs from rank 0's")
         if isinstance(balancer, Balancer):
-            slots, table = (
-                rows.first_slot(balancer.bank) + np.arange(rows.slots),
-                np.full((rows.ranks, rows.per_rank), -1),
-            )
-            table[:, : rows.standing], table[:, slots] = np.arange(rows.positions).reshape(rows.ranks, -1), found[0]
-            if physical.min() < 0 or physical.max() >= table.size or (table.ravel()[physical] != at).any():
-                raise _kernel_fault("a token was rerouted to another expert")
-            if np.bincount(physical.ravel(), minlength=table.size).reshape(table.shape)[:, slots].tolist() != found[1]:
+            used = [*range(rows.standing), *rows.first_slot(balancer.bank) + np.arange(rows.slots)]
+            held = np.full((rows.ranks, rows.per_rank), -1)
+            held[:, used] = experts.layout.held(source[None].repeat(experts.layers, 0))[0]
+            for physical in (by_plan, by_table.cpu().numpy()):
+                if physical.min() < 0 or physical.max() >= held.size or (held.ravel()[physical] != ids).any():
+                    raise _kernel_fault("a token was rerouted to another expert")
+            if (np.bincount(by_plan.ravel(), minlength=held.size).reshape(held.shape)[:, used] != pairs).any():
                 raise _kernel_fault("the replicas' loads differ from their quotas")
 
 

@@ -1,5 +1,7 @@
 """From loaded weights to balancers, one for each bank, that have passed their self-check."""
 
+from dataclasses import replace
+
 import torch
 
 from ultraep_kernels.backend import uses_triton
@@ -9,7 +11,7 @@ from ultraep_vllm.runtime.domains import domain_size_for, peer_access
 from ultraep_vllm.runtime.errors import BalancerError
 from ultraep_vllm.runtime.expert_map import ExpertMap, Rows
 from ultraep_vllm.runtime.graphs import watch_graphs
-from ultraep_vllm.runtime.group import Group
+from ultraep_vllm.runtime.group import AllReduce, Group
 from ultraep_vllm.runtime.recorder import Recorder
 from ultraep_vllm.runtime.routing import Router
 from ultraep_vllm.runtime.selfcheck import check_copies, check_plans
@@ -34,8 +36,8 @@ def start_balancers(store: ExpertStore, shape: ExpertShape, config: BalancerConf
     """Every rank calls this once its layers are in `store`. `max_tokens` bounds a batch over all ranks."""
     tuning, max_pairs = connect_and_tune(store, shape, config), max_tokens * shape.top_k
     balancers: list[Observer] = [
-        Balancer(router, tuning.min_tokens, store, config, bank=bank, max_pairs=max_pairs)
-        for bank, router in enumerate(_routers(store.map, store.group, config, tuning, max_pairs))
+        Balancer(router, store, config, bank=bank, max_pairs=max_pairs)
+        for bank, router in enumerate(_routers(store.map, store.group, config, tuning, max_pairs, store.group.add_up))
     ]
     return _checked(balancers, store.group, shape.top_k, max_tokens)
 
@@ -48,8 +50,8 @@ def start_observers(
     probe.add_layer([torch.full((2, shape.nbytes), group.rank % 255, dtype=torch.uint8, device=group.device)])
     tuning = connect_and_tune(probe, shape, config)
     group.barrier()
-    routers = _routers(experts, group, config, tuning, max_tokens * shape.top_k)
-    return _checked([Observer(router, tuning.min_tokens) for router in routers], group, shape.top_k, max_tokens)
+    routers = _routers(experts, group, config, replace(tuning, always_plans=True), max_tokens * shape.top_k, None)
+    return _checked([Observer(router) for router in routers], group, shape.top_k, max_tokens)
 
 
 def connect_and_tune(store: ExpertStore, shape: ExpertShape, config: BalancerConfig) -> Tuning:
@@ -61,10 +63,10 @@ def connect_and_tune(store: ExpertStore, shape: ExpertShape, config: BalancerCon
     return tune(store, shape, config)
 
 
-def _routers(experts: ExpertMap, group: Group, config: BalancerConfig, tuning: Tuning, max_pairs: int) -> list[Router]:
+def _routers(experts: ExpertMap, group: Group, config: BalancerConfig, tuning: Tuning, max_pairs: int, add_up: AllReduce | None) -> list[Router]:
     recorder = Recorder(experts, tuning, prefetch=config.prefetch)
     return [
-        Router(recorder, rank=group.rank, bank=bank, max_pairs=max_pairs, backend=config.kernels)
+        Router(recorder, rank=group.rank, bank=bank, max_pairs=max_pairs, backend=config.kernels, add_up=add_up)
         for bank in range(experts.rows.banks)
     ]
 

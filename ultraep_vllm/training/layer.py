@@ -83,7 +83,9 @@ class BalancedExperts:
         self.shape = ExpertShape(hidden, up[0].numel() + layers[0].down[0].numel(), nbytes, up.dtype, top_k, experts)
         self.layout = Sizes(experts, control.size, standing, self.map.rows.slots, self.map.rows.per_rank)
         self.tuning = connect_and_tune(store, self.shape, self.config)
-        self.recorder = Recorder(self.map, self.tuning, prefetch=False)
+        # The time of a read is measured, and a plan that depended on it could not be repeated.
+        repeatable = replace(self.tuning, costs=replace(self.tuning.costs, read=0), always_plans=True)
+        self.recorder = Recorder(self.map, repeatable, prefetch=False)
         self.layers, self.balance, self._max_in_flight = layers, balance, max_in_flight
         self._router, self._dispatcher = TrainingRouter(self.recorder, control, max_in_flight), Dispatcher(self.group)
         self._in_flight = [weakref.WeakSet[Pass]() for _ in layers]

@@ -22,7 +22,7 @@ class TrainingRouter:
     def route(self, layer: int, ids: torch.Tensor, *, balance: bool) -> tuple[torch.Tensor, torch.Tensor]:
         """The position that each rank's slots copy, and the physical ids of this rank's tokens."""
         router, ids = self._router, ids.long().contiguous()
-        if layer in router.is_planned:  # the last pass ended before the last layer
+        if layer in router.routes:  # the last pass ended before the last layer
             router.finish()
         router.count(layer, ids, None, self._add_up)
         counts, source, quota = router.tally.summed, router.source[layer], router.quota[layer]
@@ -32,6 +32,7 @@ class TrainingRouter:
             source.copy_(sources)
             quota.copy_(quotas)
         else:
+            router.choose(layer, 0, must_plan=True)
             router.plan(layer)
             if not balance:
                 source.fill_(-1)
@@ -40,7 +41,7 @@ class TrainingRouter:
             sources = self._recent[layer][-1][1]
         physical = torch.empty_like(ids)
         router.reroute(layer, ids, physical)
-        if len(self._recent) - 1 in router.is_planned:
+        if len(self._recent) - 1 in router.routes:
             router.finish()
         return sources, physical
 
