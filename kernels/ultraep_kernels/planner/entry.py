@@ -11,6 +11,7 @@ from ultraep_kernels.checks import check_table, describe
 from ultraep_kernels.planner import search
 from ultraep_kernels.planner.kernel.bisection import bind_kernel, scratch_size
 from ultraep_kernels.planner.twin.bisection import plan_twin
+from ultraep_kernels.planner.twin.layer import plan_layer_twin
 from ultraep_kernels.tables import Plan
 
 MAX_RANKS = 2**search.RANK_BITS
@@ -64,11 +65,15 @@ def bind_plan(
     read_cost: int | None = None,
     backend: Backend | None = None,
 ) -> Callable[[torch.Tensor], None]:
-    """`plan` with all but its load checked and fixed. `out_load`, int32 [experts], gets a copy of each load."""
+    """`plan` with all but its load checked and fixed. `out_load`, int32 [experts], gets a copy of each load.
+
+    read_cost: plan for the whole layer's time, in which an expert or replica with any load takes at least this long.
+    """
     (ranks, slots), device = out.slot_expert.shape, out.slot_expert.device
     check_table("out.slot_expert", out.slot_expert, (ranks, slots), device)
     check_table("out.slot_quota", out.slot_quota, (ranks, slots), device)
-    copy_cost = _whole_number("copy_cost", copy_cost, 0, MAX_COPY_COST)
+    copy_cost = _whole_number("copy_cost", copy_cost, int(read_cost is not None), MAX_COPY_COST)
+    read_cost = None if read_cost is None else _whole_number("read_cost", read_cost, 0, MAX_COPY_COST)
     domain_size = _whole_number("domain_size", domain_size, 1, ranks)
     if ranks % domain_size:
         raise ValueError(f"domain_size must divide the {ranks} ranks, got {domain_size}")
@@ -92,7 +97,10 @@ def bind_plan(
 
     def plan_on_cpu(load: torch.Tensor) -> None:
         kept[:] = load.numpy()
-        plan_twin(kept, *settings, *tables)
+        if read_cost is None:
+            plan_twin(kept, *settings, *tables)
+        else:
+            plan_layer_twin(kept, *settings, *tables, read_cost)
 
     return plan_on_cpu
 

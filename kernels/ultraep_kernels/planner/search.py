@@ -1,10 +1,14 @@
 """The constants of the search, shared by the reference, the twin and the kernel. `reference.py` defines the terms."""
 
+from ultraep_kernels.stream.state import MIN_REPLICAS
+
 # Ceilings run from the mean load up to the busiest, spaced by squares because most plans end near the mean.
 CEILINGS = 128
 PROBES = CEILINGS.bit_length()  # the most attempts of a bisection that starts with the lowest ceiling
 
-RELAYED_ROUNDS = 3  # with relay, a home sends any number of copies in this many rounds
+RELAYED_ROUNDS = 3  # from this limit on, an attempt relies on relay and does not limit a home's sends
+RELAYED_TAKERS = MIN_REPLICAS  # an expert with this many takers leaves its home once, and each taker passes it on
+ROUNDS = 32  # a plan for the whole layer has fewer rounds than this: a GPU weighs each number in one lane of a warp
 DENSE_ROUNDS = 4  # limits on rounds above this go in twos, since each costs a GPU STYLES * CEILINGS more attempts
 
 # A style scores an offer as weight * its quota + its donor's excess. Each style fits some loads that the other cannot.
@@ -38,6 +42,7 @@ GAIN_BITS = 12  # the load in the key of a push, whose other bits hold a height
 MAX_HEIGHT = 2 ** (INT_BITS - INDEX_BITS - GAIN_BITS) - 2  # the most that fits, since a key of 0 means "no choice"
 LOAD_BITS = INT_BITS - 1  # a domain with more load is planned in coarser units, so that no sum overflows
 INT_MAX = 2**INT_BITS - 1
+LONGEST = INT_MAX - 1  # when domains are compared, a longer time counts as this
 
 # Only the kernel needs these.
 WARP = 32  # the least length of a vector, because only a reduction over a whole warp is one instruction

@@ -4,18 +4,20 @@ import numpy as np
 from numba import njit
 
 from ultraep_kernels.planner import search
-from ultraep_kernels.planner.twin.domain import Domain, Ints, first_equal, largest
+from ultraep_kernels.planner.twin.domain import Domain, Ints, first_equal, largest, portion
 
 
 @njit(nogil=True, cache=True)
-def close_ranks(domain: Domain, ceiling: int, rounds: int, style: int, slot_expert: Ints, slot_quota: Ints) -> bool:
-    """Whether every rank fits under the ceiling. It writes the plan into the last two, [ranks, slots]."""
+def close_ranks(
+    domain: Domain, ceiling: int, rounds: int, style: int, limits_sends: bool, slot_expert: Ints, slot_quota: Ints
+) -> int:
+    """The rounds that the plan takes, or -1 if a rank does not fit. It writes the last two, [ranks, slots]."""
     ranks, slots = slot_expert.shape
-    home, shift = domain.home, domain.key_shift
+    home, shift, read = domain.home, domain.key_shift, domain.read
     left, top, excess = domain.load.copy(), domain.top.copy(), domain.level - np.int32(ceiling)
     is_open, rooms, keys = np.ones(ranks, np.int32), np.empty(ranks, np.int32), np.empty(ranks, np.int32)
-    # The copies that each rank may still send. With relay, that is more than there are slots.
-    sends = np.full(ranks, rounds if rounds < search.RELAYED_ROUNDS else ranks * slots + 1, np.int32)
+    most_sent = rounds if limits_sends else ranks * slots + 1
+    sent, takers, most_received = np.zeros(ranks, np.int32), np.zeros_like(left), 0
     slot_expert[:], slot_quota[:] = domain.resident, 0
     spare_room, worst = -excess.sum(), excess.max()
     while worst > 0:
@@ -23,9 +25,9 @@ def close_ranks(domain: Domain, ceiling: int, rounds: int, style: int, slot_expe
             rooms[other] = -excess[other] * is_open[other]
         most_room = largest(rooms, 0, ranks)
         if most_room == 0:
-            return False
+            return -1
         rank = first_equal(rooms, 0, most_room)
-        is_open[rank], sends[rank], received = False, 0, 0
+        is_open[rank], received = False, 0
 
         for filled in range(slots):
             room, is_final = -excess[rank], filled == slots - 1 or received == rounds - 1
@@ -36,22 +38,23 @@ def close_ranks(domain: Domain, ceiling: int, rounds: int, style: int, slot_expe
             best, expert = 0, -1
             if received < rounds:
                 for other in range(ranks):
-                    key = _worth(min(top[other], room), excess[other], sends[other] == 1, worst > room, weight, shift)
-                    keys[other] = key * ((sends[other] > 0) & (top[other] > 0))
+                    amount = portion(top[other], room, read, read)
+                    key = _worth(amount, excess[other], sent[other] == most_sent - 1, worst > room, weight, shift)
+                    keys[other] = key * is_open[other] * ((sent[other] < most_sent) & (amount > 0))
                 best = largest(keys, 0, ranks)
             if best > 0:
                 donor = first_equal(keys, 0, best)
                 expert = first_equal(left, domain.first[donor], top[donor])
             for slot in range(slots - 1, -1, -1):
                 held = domain.resident[rank, slot]
-                if held >= 0 and slot_quota[rank, slot] == 0 and is_open[home[held]] and left[held] > 0:
-                    amount, over = min(left[held], room), excess[home[held]]
+                if held >= 0 and slot_quota[rank, slot] == 0 and is_open[home[held]]:
+                    amount, over = portion(left[held], room, read, read), excess[home[held]]
                     key = _worth(amount, over, False, False, weight, shift)
                     if style == search.LARGEST_FIRST:
                         key += room >> shift
                     elif over > 0 and (amount >> shift) * (slots - filled) * search.SHARE_DIVISOR >= room >> shift:
                         key += (search.RESIDENT_TIER - search.ORDINARY_TIER) << search.TIER_SHIFT
-                    if key >= best:
+                    if amount > 0 and key >= best:
                         best, expert = key, held
             if expert < 0:
                 break
@@ -63,10 +66,12 @@ def close_ranks(domain: Domain, ceiling: int, rounds: int, style: int, slot_expe
                 use = -1 if held == expert else (left[held] >> shift) * is_open[home[held]] if held >= 0 else 0
                 if slot_quota[rank, other] == 0 and use < least:
                     slot, least = other, use
-            donor, amount = home[expert], min(left[expert], room)
+            donor, amount = home[expert], portion(left[expert], room, read, read)
             if domain.resident[rank, slot] != expert:
                 received += 1
-                sends[donor] -= 1
+                takers[expert] += 1
+                if takers[expert] <= search.RELAYED_TAKERS:
+                    sent[donor] += 1 if takers[expert] < search.RELAYED_TAKERS else 2 - search.RELAYED_TAKERS
             slot_expert[rank, slot], slot_quota[rank, slot] = expert, amount
             left[expert] -= amount
             top[donor] = largest(left, domain.first[donor], domain.first[donor + 1])
@@ -74,10 +79,14 @@ def close_ranks(domain: Domain, ceiling: int, rounds: int, style: int, slot_expe
             excess[rank] += amount
             worst = largest(excess, 0, ranks)
 
-        spare_room += excess[rank]
+        spare_room, most_received = spare_room + excess[rank], max(most_received, received)
         if spare_room < 0:  # closed ranks have left so much room unfilled that the open ones cannot fit
-            return False
-    return True
+            return -1
+
+    for rank, slot in np.ndindex(ranks, slots):
+        expert = slot_expert[rank, slot]
+        sent[rank] += expert != domain.resident[rank, slot] and takers[expert] >= search.RELAYED_TAKERS
+    return max(largest(sent, 0, ranks), most_received)
 
 
 @njit(nogil=True, cache=True, inline="always")

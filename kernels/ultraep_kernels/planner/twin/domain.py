@@ -12,25 +12,28 @@ Ints = NDArray[np.int32]
 
 
 class Domain(NamedTuple):
-    load: Ints  # [experts], in units of 2**unit_shift
+    load: Ints  # [experts]: each row's time, in units of 2**unit_shift
     home: Ints  # [experts]
     first: Ints  # [ranks + 1]: each rank's first expert
     level: Ints  # [ranks]: each rank's load
     top: Ints  # [ranks]: each rank's hottest expert's load
     resident: Ints  # [ranks, slots], without the entries that no plan may use
+    read: int  # the least time of a row with any load
+    offset: int  # the number of the first expert
     unit_shift: int
     key_shift: int  # a key holds a load in units of 2**key_shift
 
 
 @njit(nogil=True, cache=True)
-def read_domain(all_load: Ints, all_resident: Ints, first_rank: int, ranks: int) -> tuple[Domain, int]:
-    """The domain, and the number of its first expert."""
+def read_domain(all_load: Ints, all_resident: Ints, first_rank: int, ranks: int, read_cost: int) -> Domain:
     all_ranks, slots = all_resident.shape
     first = np.empty(ranks + 1, np.int32)
     for rank in range(ranks + 1):
         first[rank] = -(-(first_rank + rank) * len(all_load) // all_ranks)
     offset = first[0]
-    load = np.maximum(all_load[offset : first[ranks]], np.int32(0))
+    load = all_load[offset : first[ranks]].copy()
+    for expert in range(len(load)):
+        load[expert] = max(load[expert], read_cost) if load[expert] > 0 else 0
     first -= offset
     unit_shift = shift_to_fit(load.sum(), search.LOAD_BITS)
     home, level, top = np.empty_like(load), np.zeros(ranks, np.int32), np.zeros(ranks, np.int32)
@@ -47,7 +50,14 @@ def read_domain(all_load: Ints, all_resident: Ints, first_rank: int, ranks: int)
         if 0 <= expert < len(load) and home[expert] != rank and expert not in resident[rank]:
             resident[rank, slot] = expert
     key_shift = shift_to_fit(level.max(), search.KEY_BITS)
-    return Domain(load, home, first, level, top, resident, unit_shift, key_shift), offset
+    return Domain(load, home, first, level, top, resident, read_cost >> unit_shift, offset, unit_shift, key_shift)
+
+
+@njit(nogil=True, cache=True, inline="always")
+def portion(held: int, room: int, least: int, read: int) -> int:
+    """The most that a row can give to this room: all that it holds, or at least `least` while it keeps a read."""
+    part = min(room, held - read)
+    return held if held <= room else part if part >= least else 0
 
 
 @njit(nogil=True, cache=True)

@@ -4,7 +4,7 @@ import numpy as np
 from numba import njit
 
 from ultraep_kernels.planner import search
-from ultraep_kernels.planner.twin.domain import Domain, Ints, first_equal, largest, shift_to_fit
+from ultraep_kernels.planner.twin.domain import Domain, Ints, first_equal, largest, portion, shift_to_fit
 
 
 @njit(nogil=True, cache=True)
@@ -27,20 +27,22 @@ def flow(domain: Domain, ceiling: int, slot_expert: Ints, slot_quota: Ints) -> b
         if busiest <= ceiling:
             return True
         donor = first_equal(level, 0, busiest)
-        best, chosen = 0, (0, 0, 0, 0)
+        best, chosen = 0, (0, 0, 0, 0, 0, 0)
         for edge in range(degree[donor]):
             holder, slot = int(edges[donor, edge, 0]), int(edges[donor, edge, 1])
             expert = int(slot_expert[holder, slot])
             taker = domain.home[expert] if holder == donor else holder
             most = slot_quota[holder, slot] if holder == donor else left[expert]
-            gain = max(min(most, ceiling - level[taker]), 0)
+            least = 0 if (left[expert] if holder == donor else slot_quota[holder, slot]) else domain.read
+            gain = portion(most, ceiling - level[taker], least, domain.read)
             key = (search.MAX_HEIGHT + 1 - height[taker] << search.GAIN_BITS) + max(gain >> gain_shift, min(gain, 1))
             if most > 0 and key > best:
-                best, chosen = key, (holder, slot, taker, gain if gain else most)
+                best, chosen = key, (holder, slot, taker, gain, most, least)
         if best == 0:
             return False
-        holder, slot, taker, most = chosen
-        moved = min(most, level[donor] - ceiling)
+        holder, slot, taker, gain, most, least = chosen
+        moved = max(min(gain if gain else most, level[donor] - ceiling), least)
+        moved = most if most - moved < domain.read else moved
         height[donor] = min(height[taker] + 1, search.MAX_HEIGHT)
         level[donor] -= moved
         level[taker] += moved
