@@ -25,6 +25,7 @@ def launch():
         bind_count(position, tally, **triton)(ids, is_padding)
         plan(loads[0], ranks=ranks, slots=slots, **triton)
         bind_plan(len(position), planned, 1600, ranks, planned.slot_expert, out_load=loads[1], **triton)(loads[0])
+        bind_plan(len(position), planned, 1600, 8, planned.slot_expert, read_cost=222, **triton)(loads[0])
         bind_reroute(position, tally, planned.slot_expert, planned.slot_quota, **triton)(ids, is_padding, ids, True)
         bind_route_home(position, homes, homes + slots, **triton)(ids, ids)
     table = torch.zeros(ranks, 4, dtype=torch.int64)

@@ -49,7 +49,7 @@ def test_the_worked_example_in_the_docs():
 
 def test_the_steps_of_the_worked_example():
     def start():
-        return reference.read_domain([80, 20, 30, 20, 20, 10], [0, 0, 1, 1, 2, 2], [[-1], [0], [-1]])[0]
+        return reference.read_domain([80, 20, 30, 20, 20, 10], [0, 0, 1, 1, 2, 2], [[-1], [0], [-1]])
 
     assert start().level == [100, 50, 30]
     assert not reference.flow(start(), 74)

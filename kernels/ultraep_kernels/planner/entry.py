@@ -89,7 +89,7 @@ def bind_plan(
         check_table("scratch", scratch, (scratch_size(ranks, slots, domain_size),), device)
         # The interpreter runs programs one after another. With one for every ceiling, a plan would take minutes.
         programs = search.CEILINGS if compiled_for() else 1
-        return bind_kernel(experts, copy_cost, resident, domain_size, out, out_load, scratch, programs)
+        return bind_kernel(experts, copy_cost, read_cost, resident, domain_size, out, out_load, scratch, programs)
     held = np.full((ranks, slots), -1, np.int32) if resident is None else resident.numpy()
     settings = copy_cost, held, domain_size, search.strategy_count(slots)
     tables = out.slot_expert.numpy(), out.slot_quota.numpy()

@@ -27,6 +27,18 @@ def shift_to_fit(value: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def row_time(load: tl.tensor, read_cost: tl.tensor) -> tl.tensor:
+    return tl.where(load > 0, tl.maximum(load, read_cost), 0)
+
+
+@triton.jit
+def portion(held: tl.tensor, room: tl.tensor, least: tl.tensor, read: tl.tensor) -> tl.tensor:
+    """The most that a row can give to this room: all that it holds, or at least `least` while it keeps a read."""
+    part = tl.minimum(room, held - read)
+    return tl.where(held <= room, held, tl.where(part >= least, part, 0))
+
+
+@triton.jit
 def first_expert(rank: tl.tensor, EXPERTS: tl.constexpr, RANKS: tl.constexpr) -> tl.tensor:
     return (rank * EXPERTS + RANKS - 1) // RANKS
 
@@ -35,6 +47,7 @@ def first_expert(rank: tl.tensor, EXPERTS: tl.constexpr, RANKS: tl.constexpr) ->
 def read_ranks(
     loads: tl.tensor,
     first_rank: tl.tensor,
+    read_cost: tl.tensor,
     unit_shift: tl.tensor,
     EXPERTS: tl.constexpr,
     RANKS: tl.constexpr,
@@ -47,7 +60,7 @@ def read_ranks(
     level, top = tl.zeros([RANK_BLOCK], tl.int32), tl.zeros([RANK_BLOCK], tl.int32)
     for index in tl.range((EXPERTS + RANKS - 1) // RANKS, loop_unroll_factor=4):
         load = tl.load(loads + first + index, mask=(rank < DOMAIN) & (first + index < end), other=0)
-        load = tl.maximum(load, 0) >> unit_shift
+        load = row_time(load, read_cost) >> unit_shift
         level += load
         top = tl.maximum(top, load)
     return level, top

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ultraep_kernels.planner import search
-from ultraep_kernels.planner.kernel.domain import pick, pick_best
+from ultraep_kernels.planner.kernel.domain import pick, pick_best, portion
 
 
 @triton.jit
@@ -14,6 +14,7 @@ def flow(
     left: tl.tensor,
     home_excess: tl.tensor,
     holder_excess: tl.tensor,
+    read: tl.tensor,
     gain_shift: tl.tensor,
     DOMAIN: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -28,14 +29,16 @@ def flow(
         donor = tl.min(tl.where(holder_excess == worst, holder, DOMAIN))
         is_back = holder == donor
         most = tl.where(is_back, quota, tl.where(home == donor, left, 0))
-        gain = tl.maximum(tl.minimum(most, -tl.where(is_back, home_excess, holder_excess)), 0)
+        least = tl.where(tl.where(is_back, left, quota) > 0, 0, read)
+        gain = portion(most, -tl.where(is_back, home_excess, holder_excess), least, read)
         key = (search.MAX_HEIGHT + 1 - tl.where(is_back, home_height, holder_height)) << search.GAIN_BITS
         key += tl.maximum(gain >> gain_shift, tl.minimum(gain, 1))
         best, chosen = pick_best(key, slot, most > 0, search.INDEX_BITS)
         pushes = tl.where(best > 0, pushes - 1, 0)
 
         is_chosen = slot == chosen
-        moved = tl.minimum(pick(tl.where(gain > 0, gain, most), is_chosen), worst)
+        amounts = tl.maximum(tl.minimum(tl.where(gain > 0, gain, most), worst), least)
+        moved = pick(tl.where(most - amounts < read, most, amounts), is_chosen)
         taker = pick(tl.where(is_back, home, holder), is_chosen)
         shed = tl.where(chosen // SLOTS == donor, -moved, moved)
         quota += tl.where(is_chosen, shed, 0)
