@@ -11,6 +11,7 @@ from ultraep_kernels.checks import check_table, describe
 from ultraep_kernels.planner import search
 from ultraep_kernels.planner.kernel.bisection import bind_kernel, scratch_size
 from ultraep_kernels.planner.twin.bisection import plan_twin
+from ultraep_kernels.planner.twin.layer import plan_layer_twin
 from ultraep_kernels.tables import Plan
 
 MAX_RANKS = 2**search.RANK_BITS
@@ -64,11 +65,15 @@ def bind_plan(
     read_cost: int | None = None,
     backend: Backend | None = None,
 ) -> Callable[[torch.Tensor], None]:
-    """`plan` with all but its load checked and fixed. `out_load`, int32 [experts], gets a copy of each load."""
+    """`plan` with all but its load checked and fixed. `out_load`, int32 [experts], gets a copy of each load.
+
+    read_cost: plan for the whole layer's time, in which an expert or replica with any load takes at least this long.
+    """
     (ranks, slots), device = out.slot_expert.shape, out.slot_expert.device
     check_table("out.slot_expert", out.slot_expert, (ranks, slots), device)
     check_table("out.slot_quota", out.slot_quota, (ranks, slots), device)
-    copy_cost = _whole_number("copy_cost", copy_cost, 0, MAX_COPY_COST)
+    copy_cost = _whole_number("copy_cost", copy_cost, int(read_cost is not None), MAX_COPY_COST)
+    read_cost = None if read_cost is None else _whole_number("read_cost", read_cost, 0, MAX_COPY_COST)
     domain_size = _whole_number("domain_size", domain_size, 1, ranks)
     if ranks % domain_size:
         raise ValueError(f"domain_size must divide the {ranks} ranks, got {domain_size}")
@@ -84,7 +89,7 @@ def bind_plan(
         check_table("scratch", scratch, (scratch_size(ranks, slots, domain_size),), device)
         # The interpreter runs programs one after another. With one for every ceiling, a plan would take minutes.
         programs = search.CEILINGS if compiled_for() else 1
-        return bind_kernel(experts, copy_cost, resident, domain_size, out, out_load, scratch, programs)
+        return bind_kernel(experts, copy_cost, read_cost, resident, domain_size, out, out_load, scratch, programs)
     held = np.full((ranks, slots), -1, np.int32) if resident is None else resident.numpy()
     settings = copy_cost, held, domain_size, search.strategy_count(slots)
     tables = out.slot_expert.numpy(), out.slot_quota.numpy()
@@ -92,7 +97,10 @@ def bind_plan(
 
     def plan_on_cpu(load: torch.Tensor) -> None:
         kept[:] = load.numpy()
-        plan_twin(kept, *settings, *tables)
+        if read_cost is None:
+            plan_twin(kept, *settings, *tables)
+        else:
+            plan_layer_twin(kept, *settings, *tables, read_cost)
 
     return plan_on_cpu
 
