@@ -7,6 +7,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
 DISPATCH_BACKEND = "deepep_high_throughput"
+EPLB_COMMUNICATOR = "torch_gloo"
 _ALL2ALL_BACKENDS = ("allgather_reducescatter", DISPATCH_BACKEND)
 
 
@@ -43,6 +44,8 @@ def _unsupported_options(config: VllmConfig) -> Iterator[str]:
         yield f"{parallel.all2all_backend} (give --all2all-backend {' or '.join(_ALL2ALL_BACKENDS)})"
     if parallel.use_ubatching:
         yield "microbatching (remove --enable-dbo and --ubatch-size)"
+    if parallel.enable_eplb and parallel.eplb_config.communicator != EPLB_COMMUNICATOR:
+        yield f"EPLB over {parallel.eplb_config.communicator} (remove communicator from --eplb-config)"
     if parallel.enable_elastic_ep:
         yield "elastic expert parallelism (remove --enable-elastic-ep)"
 

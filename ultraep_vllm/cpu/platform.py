@@ -16,7 +16,7 @@ from ultraep_vllm.cpu import forking, orphans, process_patches
 from ultraep_vllm.cpu.seams import SEAMS
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ParallelConfig, VllmConfig
 
 # Only loggers under "vllm" reach vLLM's log.
 logger = init_logger("vllm.ultraep.cpu")
@@ -52,6 +52,18 @@ class TorchCpuPlatform(CpuPlatform):
     def use_custom_op_collectives(cls) -> bool:
         """As on a GPU, so that torch.compile does not trace into them."""
         return True
+
+    @classmethod
+    def supports_eplb(cls) -> bool:
+        return True
+
+    @classmethod
+    def check_and_update_eplb_config(cls, parallel_config: "ParallelConfig") -> None:
+        from ultraep_vllm.cpu import limits
+
+        eplb = parallel_config.eplb_config
+        eplb.communicator = eplb.communicator or limits.EPLB_COMMUNICATOR
+        super().check_and_update_eplb_config(parallel_config)
 
     @classmethod
     def import_kernels(cls) -> None:

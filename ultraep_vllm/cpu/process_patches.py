@@ -25,6 +25,7 @@ def install() -> None:
     SEAMS.set("_INPUT_SPIN_DURATION_S", _SPIN_SECONDS, lazily=True)
     SEAMS.set("SHM_READER_RECHECK_INTERVAL_MS", _RECHECK_MILLISECONDS, lazily=True)
     SEAMS.wrap("VllmConfig.__post_init__", _schedule_in_step_by_default, lazily=True)
+    SEAMS.wrap("VllmConfig._get_standalone_cpu_model_runner_unsupported_features", _all_but_eplb, lazily=True)
     SEAMS.set("FixFunctionalizationPass.__call__", lambda self, graph: None, lazily=True)
     SEAMS.set("cuda_is_in_bad_fork", lambda: False, lazily=True)
     SEAMS.set("_run_in_subprocess", lambda inspect: inspect(), lazily=True)
@@ -38,3 +39,7 @@ def _schedule_in_step_by_default(finish: Callable[[Any], None], config: Any) -> 
     # vLLM turns scheduling ahead on before it asks the platform, which then cannot tell whether the user did.
     config.scheduler_config.async_scheduling = bool(config.scheduler_config.async_scheduling)
     finish(config)
+
+
+def _all_but_eplb(unsupported: Callable[[Any], list[str]], config: Any) -> list[str]:
+    return [feature for feature in unsupported(config) if feature != "expert parallel load balancing"]

@@ -15,6 +15,7 @@ _TABLE = {
     "vllm.v1.engine.core:_INPUT_SPIN_DURATION_S": "so does an engine that spins",
     f"{_COMMUNICATORS}.shm_broadcast:SHM_READER_RECHECK_INTERVAL_MS": "a reader that sleeps can miss its wake-up",
     "vllm.config.vllm:VllmConfig.__post_init__": "it turns on scheduling ahead, which takes a core from a rank",
+    "vllm.config.vllm:VllmConfig._get_standalone_cpu_model_runner_unsupported_features": "our runner has EPLB",
     "vllm.compilation.passes.utility.fix_functionalization:FixFunctionalizationPass.__call__": "it needs CUDA kernels",
     "vllm.utils.system_utils:cuda_is_in_bad_fork": "merely asking for a GPU marks a process as unfit to fork",
     "vllm.model_executor.models.registry:_run_in_subprocess": "a slow way to keep CUDA out of this process",
@@ -37,7 +38,14 @@ _TABLE = {
     "vllm.v1.worker.utils:_allocate_kv_cache_buffer": "it writes to every page at start",
     "vllm.v1.sample.ops.topk_topp_sampler:HAS_TRITON": "an empty CUDA_VISIBLE_DEVICES makes it true",
     "vllm.v1.worker.cpu.standalone_model_runner:StandaloneCPUModelRunner._dummy_run": "to warm up with one token",
+    # For vLLM's EPLB.
+    f"{_LAYERS}.fused_moe.router.base_router:eplb_map_to_physical_and_record": "without a GPU it maps nothing",
+    "torch:Event": "vLLM's stand-in can be neither asked nor timed",
+    "torch.accelerator:set_device_index": "the mover's thread calls it",
+    "vllm.distributed.eplb.eplb_state:start_async_worker": "that thread wants a device's number",
+    "vllm.distributed.eplb.eplb_state:EplbState.device_index": "to give it one",
     # Base classes, whose methods we override.
+    "vllm.v1.worker.cpu.standalone_model_runner:StandaloneCPUModelRunner": "to drive EPLB",
     "vllm.platforms.cpu:CpuPlatform": "to name our classes and defaults",
     "vllm.v1.worker.cpu_worker:CPUWorker": "to start without the C++ extension",
     "vllm.v1.attention.backend:AttentionBackend": "attention in plain torch",

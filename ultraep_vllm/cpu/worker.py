@@ -28,8 +28,9 @@ class TorchCpuWorker(CPUWorker):
 
     def init_device(self) -> None:
         # Imported after CPUWorker, whose module first replaces torch's streams and events.
-        from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
+        from ultraep_vllm.cpu import eplb
 
+        eplb.install()
         self.device = torch.device("cpu")
         # A forked process has its parent's thread count, whatever OMP_NUM_THREADS says by now.
         threads = os.environ.get("OMP_NUM_THREADS", "")
@@ -41,17 +42,18 @@ class TorchCpuWorker(CPUWorker):
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
         set_random_seed(self.model_config.seed)
-        self.model_runner = StandaloneCPUModelRunner(self.vllm_config, self.device)  # type: ignore[assignment]
+        self.model_runner = eplb.EplbModelRunner(self.vllm_config, self.device)  # type: ignore[assignment]
 
     def determine_available_memory(self) -> int:
         return memory.kv_cache_bytes(self.vllm_config, self._ranks_on_host)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        if self.compilation_config.mode:
-            # As on a GPU, the largest batch comes first: a graph traced on one token would hold for one token only.
-            self.model_runner.profile_run()
-        # One token through the model: a layer that needs a missing kernel fails now, not in the first request.
-        SEAMS.get("StandaloneCPUModelRunner._dummy_run", on=self.model_runner)(1)
+        with self.model_runner.eplb.suppress():
+            if self.compilation_config.mode:
+                # As on a GPU, the largest batch comes first: a graph traced on one token would hold for one only.
+                self.model_runner.profile_run()
+            # One token through the model: a layer that needs a missing kernel fails now, not in the first request.
+            SEAMS.get("StandaloneCPUModelRunner._dummy_run", on=self.model_runner)(1)
         memory.keep_freed_memory()
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         return CompilationTimes(language_model=self.compilation_config.compilation_time, encoder=0.0)
