@@ -42,7 +42,6 @@ DATA_PARALLEL = {"parallel_config.data_parallel_size": 2}
     ("changes", "message"),
     [
         ({"model_config.enable_sleep_mode": True}, "--enable-sleep-mode"),
-        ({"parallel_config.enable_eplb": True}, "--enable-eplb"),
         ({"parallel_config.enable_elastic_ep": True}, "--enable-elastic-ep"),
         ({"parallel_config.enable_fault_tolerance": True}, "--enable-fault-tolerance"),
         ({"parallel_config.prefill_context_parallel_size": 2}, "--prefill-context-parallel-size"),
@@ -59,6 +58,34 @@ DATA_PARALLEL = {"parallel_config.data_parallel_size": 2}
 def test_refused(usual, changes, message):
     with pytest.raises(BalancerError, match=message):
         check_with(usual, changes)
+
+
+@pytest.mark.parametrize(
+    ("mode", "settings", "has_eplb", "message"),
+    [
+        ("ultraep", {"rehome": False}, True, "'rehome' is false, and --enable-eplb"),
+        ("ultraep", {"placement": "file"}, True, "fixes the homes, and --enable-eplb"),
+        ("ultraep", {"placement": "file", "rehome": True}, False, "fixes the homes, and 'rehome'"),
+        ("observe", {"rehome": True}, True, "'rehome' cannot be true"),
+    ],
+)
+def test_contradictions_are_refused(mode, settings, has_eplb, message):
+    with pytest.raises(BalancerError, match=message):
+        configured(moe_balancer=mode, moe_balancer_config=settings, enable_eplb=has_eplb)
+
+
+@pytest.mark.parametrize(
+    ("mode", "eplb", "is_open"),
+    [("ultraep", {}, True), ("ultraep", {"policy": "default"}, False), ("observe", {}, False)],
+)
+def test_the_workers_learn_whether_the_user_left_the_policy_open(mode, eplb, is_open):
+    config = configured(moe_balancer=mode, enable_eplb=True, eplb_config=eplb)
+    assert config.parallel_config.eplb_config.policy == "default"
+    assert Choice.read(config.additional_config).is_policy_open == is_open
+
+
+def test_the_flag_alone_builds_the_model_as_without_eplb(usual):
+    assert not usual.parallel_config.enable_eplb
 
 
 @pytest.mark.parametrize("backend", all2all.BACKENDS)

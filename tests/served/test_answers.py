@@ -1,5 +1,7 @@
 """Served answers equal transformers', whatever the model and however it is spread over ranks."""
 
+import re
+
 import pytest
 
 from tests.support.answers import assert_same_answers
@@ -24,6 +26,9 @@ def test_model_families(family, sizes, ranks, layers):
     with balanced(model.path, "-tp", ranks) as server:
         stats = assert_balanced_answers(server, model.references)
     assert [layer["layer"] for layer in stats["layers"]] == layers
+    fixed = {"qwen2_moe": "60 experts do not divide among 8 ranks", "gpt_oss": "vLLM's EPLB does not support GptOss"}
+    assert re.findall("at its home, because (.*)", server.log) == [] or family in fixed
+    assert fixed.get(family, "") in server.log
     assert stats["load"] >= sum(len(each.prompt_ids) for each in model.references[2:]) * stats["top_k"] * len(layers)
 
 

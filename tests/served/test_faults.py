@@ -6,8 +6,6 @@ from tests.support import faults
 from tests.support.answers import complete
 from tests.support.serving import balanced, tiny
 
-EXTENSION = "--worker-extension-cls", "tests.support.faults.Faults"
-
 
 @pytest.mark.parametrize("flags", [("-tp", 2), ("-dp", 2, "-tp", 2)], ids=str)
 def test_a_router_that_disagrees_harms_only_its_own_tokens(flags):
@@ -16,7 +14,7 @@ def test_a_router_that_disagrees_harms_only_its_own_tokens(flags):
     Mixtral has no sequence parallelism, so under -dp its tensor-parallel ranks route the same tokens too.
     """
     expected = tiny("mixtral").references[3]
-    with balanced(tiny("mixtral").path, *flags, *EXTENSION, env={faults.VARIABLE: "routers_disagree"}) as server:
+    with balanced(tiny("mixtral").path, *flags, *faults.EXTENSION, env={faults.VARIABLE: "routers_disagree"}) as server:
         (choice,) = complete(server, expected.prompt_ids, 1, prompt_logprobs=0)
         assert server.stats()["layers"][-1]["copies"] > 0
     scored = zip(choice.prompt_logprobs[1:], expected.prompt_ids[1:], expected.prompt_logprobs, strict=True)
@@ -36,7 +34,7 @@ def test_a_router_that_disagrees_harms_only_its_own_tokens(flags):
 def test_the_layers_own_kernel_is_timed_and_an_unreachable_threshold_is_logged(mode, flags):
     """A copy cost this high puts the threshold past every batch."""
     model, env = tiny("qwen3_moe", experts=16, top_k=4), {faults.VARIABLE: "known_kernel_time"}
-    with balanced(model.path, *flags, *EXTENSION, mode=mode, settings={"copy_cost": 4000}, env=env) as server:
+    with balanced(model.path, *flags, *faults.EXTENSION, mode=mode, settings={"copy_cost": 4000}, env=env) as server:
         complete(server, model.references[0].prompt_ids)
         stats = server.stats()
     assert stats["load_seconds"] == pytest.approx(faults.PAIR_SECONDS)

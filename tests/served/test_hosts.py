@@ -6,22 +6,32 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
+from tests.support import faults
 from tests.support.hosts import output_of, two_hosts
 from tests.support.server import ROOT
-from tests.support.serving import SMALL, STRICT, assert_balanced_answers, balanced, tiny
+from tests.support.serving import (
+    SMALL,
+    STRICT,
+    assert_balanced_answers,
+    assert_same_answers_while_moving,
+    balanced,
+    eplb_config,
+    tiny,
+)
 from ultraep_vllm.traces import read_trace
 
 PROGRAMS = Path(sys.executable).parent
 MODEL = {"family": "qwen3_moe", "experts": 16, "top_k": 4}
+MOVING = ("--enable-eplb", *eplb_config(step_interval=3, num_redundant_experts=4), *faults.EXTENSION)
 
 
 def cluster_flags(leader):
     return "-tp", 4, "--nnodes", 2, "--master-addr", leader
 
 
-def serve_as_leader(leader):
-    """Runs on the first host."""
+def replicas_stay_on_their_host(leader):
     model = tiny(**MODEL)
     with balanced(model.path, *cluster_flags(leader), fresh=True) as server:
         stats = assert_balanced_answers(server, model.references)
@@ -36,20 +46,26 @@ def serve_as_leader(leader):
     assert stats["imbalance_within_after"] < 1.02 < 1.2 < stats["imbalance_between_domains"]
 
 
-def test_replicas_stay_on_their_host():
+def experts_move_between_hosts(leader):
+    model = tiny(**MODEL)
+    with balanced(model.path, *cluster_flags(leader), *MOVING, env=faults.RESTLESS, fresh=True) as server:
+        hosts = np.array(assert_same_answers_while_moving(server, model.references)) // 2
+        stats = server.stats()
+    assert (hosts[1:] != hosts[:-1]).any()
+    assert (stats["domains"], stats["copies"] > 0) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("leads", "extra"), [(replicas_stay_on_their_host, ()), (experts_move_between_hosts, MOVING)]
+)
+def test_serving(leads, extra):
+    """`leads` runs on the first host."""
     flags = *SMALL, "--enable-expert-parallel", "--moe-balancer", "ultraep", "--moe-balancer-config", json.dumps(STRICT)
+    fault = "env", f"{faults.VARIABLE}=restless"  # only a server with the extension reads it
     with two_hosts() as (first, second):
-        second.start(
-            PROGRAMS / "vllm",
-            "serve",
-            tiny(**MODEL).path,
-            *flags,
-            *cluster_flags(first.address),
-            "--node-rank",
-            1,
-            "--headless",
-        )
-        output_of(first.start(sys.executable, __file__, first.address))
+        follower = *cluster_flags(first.address), "--node-rank", 1, "--headless"
+        second.start(*fault, PROGRAMS / "vllm", "serve", tiny(**MODEL).path, *flags, *follower, *extra)
+        output_of(first.start(sys.executable, __file__, leads.__name__, first.address))
 
 
 def torchrun(host, *command, leader=None, node=0, **options):
@@ -106,4 +122,4 @@ def test_the_training_example_serves_the_dashboard_and_writes_a_trace(tmp_path):
 
 
 if __name__ == "__main__":
-    serve_as_leader(sys.argv[1])
+    globals()[sys.argv[1]](sys.argv[2])

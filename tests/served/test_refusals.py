@@ -18,6 +18,7 @@ EP = ("-tp", 2, "--enable-expert-parallel")
         ((*EP, "--moe-balancer-config", '{"min_tokens": 513}'), "none would be balanced"),
         ((*EP, "--moe-balancer-config", "{slots"), "not JSON"),
         ((*EP, "--moe-balancer-config", '{"placement": "absent.json"}'), "cannot read the placement absent.json"),
+        ((*EP, "--moe-balancer-config", '{"rehome": true}'), "'rehome' is true, but vLLM's EPLB does not support"),
         ((*EP, "--expert-placement-strategy", "round_robin"), "round_robin does not work with it"),
         ((*EP, "--cpu-offload-gb", 1), "--cpu-offload-gb does not work with it"),
         ((*EP, "--weight-transfer-config", '{"backend": "nccl"}'), "--weight-transfer-config does not work"),

@@ -15,7 +15,7 @@ def test_the_round_trip(tmp_path, capsys):
         str(tmp_path / "trace"),
         str(tmp_path / "placement"),
     )
-    settings = STRICT | {"domain_size": 2, "copy_cost": 20}
+    settings = STRICT | {"domain_size": 2, "copy_cost": 20, "rehome": False}
 
     def serve_and_replay(settings):
         with balanced(model.path, "-tp", 4, settings=settings) as server:

@@ -9,10 +9,11 @@ import psutil
 import torch
 
 from tests.runtime.model import Model, skewed_ids
+from tests.support import faults
 from tests.support.answers import assert_same_answers, complete
 from tests.support.checkpoints import reference
 from tests.support.ranks import run_ranks
-from tests.support.serving import balanced, tiny
+from tests.support.serving import balanced, eplb_config, homes, tiny
 
 MIB = 2**20
 
@@ -44,11 +45,10 @@ def test_layer_steps_with_random_delays(pytestconfig):
     assert grown < 8 * MIB
 
 
-def test_mixed_requests_with_cancellations(pytestconfig):
+def test_mixed_requests_with_cancellations_while_experts_move(pytestconfig):
     count, chance = 2000 if pytestconfig.getoption("soak") else 120, np.random.default_rng(0)
-    references = reference(
-        tiny().path, [chance.integers(256, size=n).tolist() for n in np.geomspace(2, 900, 24, dtype=int)]
-    )
+    path = tiny("qwen3_moe", experts=16, top_k=4).path
+    references = reference(path, [chance.integers(256, size=n).tolist() for n in np.geomspace(2, 900, 24, dtype=int)])
 
     def request(number):
         expected = references[number % len(references)]
@@ -62,12 +62,15 @@ def test_mixed_requests_with_cancellations(pytestconfig):
         else:
             assert_same_answers(server, [expected])
 
-    memory = []
-    with balanced(tiny().path, "-tp", 2) as server, ThreadPoolExecutor(8) as pool:
+    memory, layouts = [], set()
+    flags = "-tp", 2, "--enable-eplb", *eplb_config(step_interval=5, num_redundant_experts=2), *faults.EXTENSION
+    with balanced(path, *flags, env=faults.RESTLESS) as server, ThreadPoolExecutor(8) as pool:
         for part in np.array_split(np.arange(count), 4):
             list(pool.map(request, part.tolist(), timeout=600))
             memory.append(sum(process.memory_full_info().uss for process in server.processes()))
+            layouts.add(homes(server))
         stats = server.stats()
     print(f"{count:,} requests made {stats['copies']:,} copies; MiB after each quarter: {[m // MIB for m in memory]}")
     assert stats["copies"] > count / 4
+    assert len(layouts) == 4
     assert memory[-1] - memory[1] < 48 * MIB

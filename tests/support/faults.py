@@ -1,7 +1,10 @@
 """A worker extension that plants the fault named in ULTRAEP_TEST_FAULT."""
 
 import os
+import random
+import time
 
+import numpy as np
 import torch
 
 from ultraep_vllm.patching import wrap
@@ -10,6 +13,8 @@ from ultraep_vllm.runtime.memory import host
 VARIABLE = "ULTRAEP_TEST_FAULT"
 DISAGREEING_TOKENS = [(9,), (2, 3, 40)]  # on each tensor-parallel rank
 PAIR_SECONDS = 1e-5
+RESTLESS = {VARIABLE: "restless"}
+EXTENSION = "--worker-extension-cls", f"{__name__}.Faults"
 
 
 class Faults:
@@ -71,6 +76,40 @@ def known_kernel_time():
 
     wrap(TorchExperts, "apply", apply)
     wrap(tuning.timeit, "timeit", clocked)
+
+
+def restless():
+    """Our policy deals out the rows anew at every look. Ranks dawdle, and a row is NaN before it is overwritten."""
+    from vllm.distributed.eplb import eplb_state, rebalance_execute
+
+    from ultraep_vllm.cpu.experts import TorchExperts
+    from ultraep_vllm.placement.rehoming import Rehoming
+    from ultraep_vllm.runtime.store import ExpertStore
+
+    chance = np.random.default_rng(0)
+
+    def dealt(rehoming, traffic, present):
+        layout, experts = present.copy(), present.max(initial=0) + 1
+        for layer in layout[chance.random(len(layout)) < 0.8]:
+            layer.flat = np.resize(chance.permutation(experts), layer.size)
+            chance.shuffle(layer)
+        return layout
+
+    def late(call, *args, **kwargs):
+        if random.random() < 0.2:
+            time.sleep(random.random() / 100)
+        return call(*args, **kwargs)
+
+    def spoil_first(move, **arguments):
+        for rows in arguments["expert_weights"]:
+            rows[torch.from_numpy(~arguments["transfer_metadata"].is_unchanged)] = 0xFF
+        late(move, **arguments)
+
+    Rehoming.rearranged = dealt
+    for module in (eplb_state, rebalance_execute):
+        wrap(module, "move_from_buffer", spoil_first)
+    for owner, name in ((rebalance_execute, "move_to_buffer"), (ExpertStore, "rewriting"), (TorchExperts, "apply")):
+        wrap(owner, name, late)
 
 
 if VARIABLE in os.environ:

@@ -48,6 +48,27 @@ def assert_balanced_answers(server, references):
     return stats
 
 
+def eplb_config(**settings):
+    return "--eplb-config", json.dumps(settings)
+
+
+def homes(server):
+    """Each layer's homes, as something that a set can hold."""
+    layers = [layer["layer"] for layer in server.stats()["layers"]]
+    return tuple(tuple(server.get(f"layers/{layer}").json()["expert_home"]) for layer in layers)
+
+
+def assert_same_answers_while_moving(server, references, rounds=4):
+    """Returns the layouts that were seen, in order."""
+    seen = [homes(server)]
+    for _ in range(rounds):
+        assert_same_answers(server, references[3:4])  # alone, it leaves another data-parallel rank idle
+        assert_same_answers(server, references)
+        seen.append(homes(server))
+    assert all(len(set(layer)) > 1 for layer in zip(*seen, strict=True)), "a layer's experts never moved"
+    return seen
+
+
 def assert_loopback_only(server):
     addresses = {address for address, _ in server.listening()}
     assert addresses

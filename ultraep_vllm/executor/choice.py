@@ -8,12 +8,16 @@ from ultraep_vllm.runtime.config import BalancerConfig
 
 MODES = get_args(Mode)
 MODE_KEY, CONFIG_KEY = "moe_balancer", "moe_balancer_config"
+OPEN_POLICY_KEY = "moe_balancer_open_policy"
+# vLLM prefers NIXL, which would have to register the memory that the ranks share. gloo needs nothing of it.
+DEFAULT_COMMUNICATOR = "torch_gloo"
 
 
 @dataclass(frozen=True)
 class Choice:
     mode: Mode
     config: BalancerConfig
+    is_policy_open: bool = False  # the user gave `--enable-eplb` and no policy, whatever vLLM has since filled in
 
     @classmethod
     def read(cls, additional_config: Any) -> Self | None:
@@ -27,7 +31,7 @@ class Choice:
         if mode not in MODES:
             raise ValueError(f"--moe-balancer must be one of {', '.join(MODES)}, got {mode!r}")
         try:
-            return cls(mode, BalancerConfig.parse({} if settings is None else settings))
+            return cls(mode, BalancerConfig.parse({} if settings is None else settings), OPEN_POLICY_KEY in given)
         except ValueError as error:
             raise ValueError(f"--moe-balancer-config: {error}") from None
 

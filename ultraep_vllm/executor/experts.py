@@ -1,6 +1,6 @@
 """The override of vLLM's routed experts. vLLM's own kernels still do the arithmetic."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -25,6 +25,8 @@ class BalancedRoutedExperts(RoutedExperts):
     """
 
     on_created: ClassVar[Callable[["BalancedRoutedExperts"], None]]
+    standing_rows: Sequence[torch.Tensor] = ()  # in the store: all that makes up this rank's experts, as bytes
+    expert_of: torch.Tensor | None = None  # where vLLM's EPLB maps the ids: the expert at each position
     _banks: Sequence[Observer] = ()
 
     def __init__(self, layer_name: str, dtype: torch.dtype, moe_config: FusedMoEConfig, *args: Any, **kwargs: Any):
@@ -38,6 +40,10 @@ class BalancedRoutedExperts(RoutedExperts):
                 f"{self.layer_name} runs on {type(self.quant_method).__name__}, which routes by itself and so cannot "
                 "be balanced: choose --moe-backend triton"
             )
+
+    def get_expert_weights(self) -> Iterable[torch.Tensor]:
+        """What vLLM's EPLB moves: never the slots."""
+        return self.standing_rows or super().get_expert_weights()
 
     def bind(self, banks: Sequence[Observer], layer: int) -> None:
         kernel, parallel = self.quant_method.moe_kernel, self.moe_config.moe_parallel_config
@@ -74,7 +80,7 @@ class BalancedRoutedExperts(RoutedExperts):
         if not self._is_gathered:
             is_padding = padding_of(topk_ids, config) if is_planned else None
             spread = Spread(tokens, sum_counts) if self._is_spread else None
-            topk_ids = balancer.route(self._layer, topk_ids, is_padding, spread)
+            topk_ids = self._route(topk_ids, is_padding, spread)
         elif is_planned:
             topk_ids = mask_padding(topk_ids, config)
         output = super().forward_modular(x, topk_weights, topk_ids, *args, **kwargs)
@@ -84,7 +90,15 @@ class BalancedRoutedExperts(RoutedExperts):
     def _route_after_gather(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """After an all-gather every rank sees the whole batch, so the ranks need exchange no counts."""
         x, scale, counts, ids, weights = prepare(*args, **kwargs)
-        return x, scale, counts, self._balancer.route(self._layer, ids), weights
+        return x, scale, counts, self._route(ids), weights
+
+    def _route(
+        self, ids: torch.Tensor, is_padding: torch.Tensor | None = None, spread: Spread | None = None
+    ) -> torch.Tensor:
+        if self.expert_of is None:
+            return self._balancer.route(self._layer, ids, is_padding, spread)
+        self._balancer.route(self._layer, self.expert_of[ids].masked_fill(ids < 0, -1), is_padding, spread)
+        return ids
 
     def _before_row(self, row: int) -> None:
         if row >= self._balancer.router.recorder.map.rows.standing:
@@ -97,7 +111,7 @@ class BalancedRoutedExperts(RoutedExperts):
 
 def override_experts(model: ModelConfig, on_created: Callable[[BalancedRoutedExperts], None]) -> None:
     """vLLM looks an override up by exact class name. These subclasses of its own change only how weights load."""
-    SEAMS.check("RoutedExperts.forward_modular")
+    SEAMS.check("RoutedExperts.forward_modular", "RoutedExperts.get_expert_weights")
     subclasses: list[type] = []
     if model.hf_text_config.model_type == "gpt_oss":
         from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts

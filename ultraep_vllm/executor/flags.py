@@ -4,6 +4,7 @@ This is imported and installed in the middle of vLLM's own import, so at its top
 """
 
 import argparse
+import copy
 import functools
 import json
 from collections.abc import Callable
@@ -12,7 +13,15 @@ from typing import Any
 
 import vllm
 
-from ultraep_vllm.executor.choice import CONFIG_KEY, MODE_KEY, MODES, Choice, merged
+from ultraep_vllm.executor.choice import (
+    CONFIG_KEY,
+    DEFAULT_COMMUNICATOR,
+    MODE_KEY,
+    MODES,
+    OPEN_POLICY_KEY,
+    Choice,
+    merged,
+)
 from ultraep_vllm.executor.seams import SEAMS
 from ultraep_vllm.runtime.errors import BalancerError
 from ultraep_vllm.supported import mismatch
@@ -46,7 +55,7 @@ def _add_flags(original: Callable[..., argparse.ArgumentParser], *args: Any, **k
         "--moe-balancer",
         choices=MODES,
         type=str.lower,
-        help="'ultraep' rebalances every MoE layer of every prefill batch. 'observe' measures and moves nothing.",
+        help="'ultraep' rebalances every MoE layer, by batch and over time. 'observe' measures and moves nothing.",
     )
     group.add_argument(
         "--moe-balancer-config",
@@ -94,7 +103,17 @@ def _create_checked_config(original: Callable[..., Any], arguments: Any, *args: 
     api.install()
     if choice.mode == "none":
         return original(arguments, *args, **kwargs)
+    if choice.mode == "ultraep" and arguments.enable_eplb:
+        _choose_eplb_defaults(arguments)
     with support.explaining_dense_models(arguments):
         config = original(arguments, *args, **kwargs)
     support.check(config, choice)
     return config
+
+
+def _choose_eplb_defaults(arguments: Any) -> None:
+    """vLLM is about to fill in its own, in place."""
+    eplb = arguments.eplb_config = copy.copy(arguments.eplb_config)
+    eplb.communicator = eplb.communicator or DEFAULT_COMMUNICATOR
+    if eplb.policy is None:
+        arguments.additional_config = arguments.additional_config | {OPEN_POLICY_KEY: True}

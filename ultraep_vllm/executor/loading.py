@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import cached_property
 
+import numpy as np
 import torch
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
@@ -56,17 +57,22 @@ class Loading:
         if not self.layers:
             raise _not_hooked("any MoE layer")
         settings, parallel, moe = self._choice.config, self._config.parallel_config, self.layers[0].moe_config
-        rows = Rows.for_experts(moe.num_experts, self._group.size, settings.slots, max(parallel.num_ubatches, 1))
+        experts, banks = moe.num_logical_experts, max(parallel.num_ubatches, 1)
+        rows = Rows.for_experts(experts, self._group.size, settings.slots, banks, moe.num_experts - experts)
         backend = parallel.all2all_backend if moe.moe_parallel_config.use_all2all_kernels else None
         # Layers can be quantized differently. A method that has no choice of kernel names none.
         kernels = {SEAMS.optional("experts_cls", on=layer.quant_method) for layer in self.layers}
         for kernel in sorted(each.__name__ if each else "" for each in kernels):
             rows = all2all.fitted(rows, backend, kernel, may_change_slots=settings.slots is None)
-        home = linear_homes(len(self.layers), moe.num_experts, rows.ranks)
+        home = linear_homes(len(self.layers), experts, rows.ranks)
         if settings.placement is not None:
             home = placed_homes(settings.placement, self._config, home)
         self._group.require_same((rows, home.tolist()), "have different models or placement files: give all the same")
-        return ExpertMap(rows, Layout.of_homes(home, rows.ranks), self._group.device)
+        if not rows.redundant:
+            return ExpertMap(rows, Layout.of_homes(home, rows.ranks), self._group.device)
+        loaded = SEAMS.get("EplbState.build_initial_global_physical_to_logical_map")(experts, rows.redundant)
+        layout = Layout.of(np.tile(np.reshape(loaded, (rows.ranks, -1)), (len(self.layers), 1, 1)))
+        return ExpertMap(rows, layout, self._group.device)
 
     @cached_property
     def store(self) -> ExpertStore:
@@ -102,6 +108,7 @@ class Loading:
         with weights.equal_activation_scales(layer):
             process(layer)
         self.store.add_layer(tensors := expert_tensors(layer, self._group))
+        layer.standing_rows = [rows[: self.map.rows.standing] for rows in self.store.tensors[number]]
         for name, parameter in layer.named_parameters(recurse=False):
             if any(parameter is tensor for tensor in tensors):
                 self._addresses[layer, name] = parameter.data_ptr()

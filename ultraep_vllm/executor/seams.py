@@ -4,6 +4,7 @@ from ultraep_vllm.patching import Seams
 
 _MODELS = "vllm.model_executor"
 _MOE, _QUANTIZATION = f"{_MODELS}.layers.fused_moe", f"{_MODELS}.layers.quantization"
+_EPLB, _CONTROLLER = "vllm.distributed.eplb", "vllm.v1.worker.gpu.eplb_utils:EPLBController"
 _TABLE = {
     # In every process, with or without the flag.
     "vllm.engine.arg_utils:EngineArgs.__init__": "to take our keywords",
@@ -56,6 +57,27 @@ _TABLE = {
     f"{_MOE}.config:FusedMoEQuantConfig._a1": "likewise",
     f"{_MOE}.config:FusedMoEQuantConfig._a2": "likewise",
     f"{_MOE}.routed_experts:RoutedExperts._ensure_moe_quant_config_init": "to time a layer before its first batch",
+    # To bring up vLLM's EPLB.
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner.eplb": "to reach its controller, in the CPU's runner too",
+    "vllm.v1.worker.gpu_worker:Worker.determine_available_memory": "to leave room for its buffer",
+    "vllm.distributed.parallel_state:_EPLB": "to give it its group, without --enable-eplb",
+    f"{_CONTROLLER}.parallel_config": "to turn it on, likewise",
+    f"{_MODELS}.models.interfaces:MixtureOfExperts.num_moe_layers": "to count only this pipeline stage's layers",
+    f"{_MOE}.router.fused_moe_router:FusedMoERouter.eplb_state": "to turn its mapping of ids off",
+    f"{_MOE}.routed_experts:RoutedExperts.get_expert_weights": "to show it the standing rows and not the slots",
+    f"{_EPLB}.eplb_state:EplbState.build_initial_global_physical_to_logical_map": "to know the first layout",
+    # While it runs.
+    f"{_EPLB}.eplb_state:rearrange_expert_weights_inplace": "to pause the readers while all layers are overwritten",
+    f"{_EPLB}.eplb_state:EplbModelState._move_to_workspace": "likewise, for one layer",
+    f"{_EPLB}.eplb_state:EplbState.rearrange": "to count rearrangements, and to start none that changes nothing",
+    f"{_EPLB}.eplb_state:EplbState.step": "to give it the load, and the layout once that is chosen",
+    # Under our policy.
+    f"{_EPLB}.policy:AbstractEplbPolicy": "to hand it our layout",
+    f"{_CONTROLLER}.maybe_register_model": "to put our policy in place",
+    f"{_EPLB}.async_worker:EplbPolicyProcess": "ours needs no process of its own",
+    f"{_EPLB}.eplb_state:EplbState.expert_rearrangement_step": "to look sooner than vLLM would",
+    f"{_EPLB}.eplb_state:EplbState.expert_rearrangement_step_interval": "and more often",
+    f"{_EPLB}.eplb_state:EplbState._allreduce_list": "to skip a sum of loads that ours does not read",
     # In each batch.
     f"{_MOE}.routed_experts:RoutedExperts.forward_modular": "to send each pair to its home or a replica",
     f"{_MOE}.modular_kernel:FusedMoEPrepareAndFinalizeModular.prepare": "to do so after an all-gather",

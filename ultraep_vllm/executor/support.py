@@ -76,6 +76,7 @@ def _rules(config: VllmConfig, choice: Choice) -> Iterator[tuple[bool, str]]:
         choice.mode == "observe" and choice.config.placement is not None,
         "it moves no expert, so it cannot apply a placement (use --moe-balancer ultraep)",
     )
+    yield from _contradictions(choice, parallel.enable_eplb)
     yield (
         envs.VLLM_USE_RUST_FRONTEND,
         "the Rust front end cannot serve the balancer's routes (unset VLLM_USE_RUST_FRONTEND)",
@@ -85,7 +86,6 @@ def _rules(config: VllmConfig, choice: Choice) -> Iterator[tuple[bool, str]]:
         "the workers would not load it (add ultraep to VLLM_PLUGINS)",
     )
     unsupported = {
-        "--enable-eplb": parallel.enable_eplb,
         "--enable-elastic-ep": parallel.enable_elastic_ep,
         "--enable-fault-tolerance": parallel.enable_fault_tolerance,
         "--ubatch-size above 2": parallel.num_ubatches > 2,
@@ -105,3 +105,13 @@ def _rules(config: VllmConfig, choice: Choice) -> Iterator[tuple[bool, str]]:
         }
     for flag, is_used in unsupported.items():
         yield is_used, f"{flag} does not work with it (drop that flag, or --moe-balancer)"
+
+
+def _contradictions(choice: Choice, has_eplb: bool) -> Iterator[tuple[bool, str]]:
+    rehome, is_placed = choice.config.rehome, choice.config.placement is not None
+    if choice.mode == "observe":
+        yield rehome is True, "it moves no expert, so 'rehome' cannot be true (use --moe-balancer ultraep)"
+        return
+    yield is_placed and rehome is True, "a 'placement' fixes the homes, and 'rehome' moves them (drop one)"
+    yield is_placed and has_eplb, "a 'placement' fixes the homes, and --enable-eplb moves them (drop one)"
+    yield rehome is False and has_eplb, "'rehome' is false, and --enable-eplb moves the homes (drop one)"

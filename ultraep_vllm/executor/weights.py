@@ -81,11 +81,12 @@ def add_slots(layer: RoutedExperts, sizes: Rows) -> None:
 def equal_activation_scales(layer: RoutedExperts) -> Iterator[None]:
     """vLLM gives static activation scales one value over all ranks only when it is told that experts move."""
     parallel = layer.moe_config.moe_parallel_config
+    was_enabled = parallel.enable_eplb
     SEAMS.set("FusedMoEParallelConfig.enable_eplb", True, on=parallel)
     try:
         yield
     finally:
-        parallel.enable_eplb = False
+        parallel.enable_eplb = was_enabled
 
 
 def keep_tuned_configs(sizes: Rows) -> None:

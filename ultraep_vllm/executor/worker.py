@@ -16,6 +16,7 @@ from ultraep_vllm.executor.collectives import sum_counts
 from ultraep_vllm.executor.engine import READ_METHOD, encode
 from ultraep_vllm.executor.experts import override_experts
 from ultraep_vllm.executor.loading import Loading
+from ultraep_vllm.executor.mover import Mover
 from ultraep_vllm.executor.seams import SEAMS
 from ultraep_vllm.runtime import graphs
 from ultraep_vllm.runtime.balancer import Observer
@@ -35,6 +36,7 @@ def attach(worker: Any, choice: Choice) -> None:
     override_experts(worker.vllm_config.model_config, life.loading.adopt)
     SEAMS.wrap("BaseModelLoader.create_model", life.build_and_lay_out)
     SEAMS.wrap("Worker.load_model", life.load_and_start, on=worker)
+    SEAMS.wrap("Worker.determine_available_memory", life.mover.leave_room, on=worker)
     SEAMS.wrap("Worker.compile_or_warm_up_model", life.warm_up_and_forget, on=worker)
     # Dummy batches come through here too, and so does the replay of a graph, which runs none of a layer's Python.
     SEAMS.wrap("GPUModelRunner.execute_model", life.run_and_finish, on=worker.model_runner)
@@ -63,10 +65,13 @@ class WorkerBalancer:
                 "none would be balanced: lower it, or raise --max-num-batched-tokens"
             )
         self.loading = Loading(worker.vllm_config, choice, self._group)
+        self.mover = Mover(worker, choice, self.loading)
 
     def build_and_lay_out(self, build: Callable[..., torch.nn.Module], *args: Any, **kwargs: Any) -> torch.nn.Module:
-        model = build(*args, **kwargs)
+        is_draft, model = bool(self.loading.layers), build(*args, **kwargs)
         self.loading.map  # noqa: B018  (a bad layout then stops the start before the weights load)
+        if not is_draft:
+            self.mover.adopt(model)
         return model
 
     def load_and_start(self, load: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -87,6 +92,7 @@ class WorkerBalancer:
         for number, layer in enumerate(loading.layers):
             layer.bind(self.banks, number)
         self._recorder = self.banks[0].router.recorder
+        self.mover.loaded(self._recorder)
         name = str(vllm_config.model_config.served_model_name)
         numbers = [extract_layer_index(layer.layer_name) for layer in loading.layers]
         self._setup = setup = self._recorder.setup(name, self._choice.mode, shape, numbers, config.overridden)
@@ -110,9 +116,9 @@ class WorkerBalancer:
         layer = max(shapes, key=lambda layer: (shapes[layer].top_k, shapes[layer].nbytes))
         if config.copy_cost is not None and config.min_tokens is not None:
             return shapes[layer]
-        ids_of = []
+        ids_of: list[range] = []
         for rank, held in enumerate(experts.layout.expert[0]):
-            first = int(held[0]) if self._choice.mode == "observe" else rank * experts.rows.per_rank
+            first = sum(map(len, ids_of)) if self._choice.mode == "observe" else rank * experts.rows.per_rank
             ids_of.append(range(first, first + int((held >= 0).sum())))
         measured = timing.load_seconds(layer, self._worker.vllm_config, self._group, ids_of)
         # A rank whose time was too short to measure takes the others' figure.
@@ -125,6 +131,8 @@ class WorkerBalancer:
         return result
 
     def warm_up_and_forget(self, warm_up: Callable[[], Any]) -> Any:
+        self.mover.warm_up()
+        self._setup = replace(self._setup, mover=self.mover.name)
         result = warm_up()
         for balancer in self.banks:
             balancer.router.forget()

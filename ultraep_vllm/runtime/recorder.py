@@ -55,6 +55,7 @@ class Recorder:
         self.recent.clear()
         self.skipped_small, self._count, self._totals = 0, 0, self._totals_of(self._none)
         self._history = np.zeros((self.map.layers, self.map.experts), np.int64)  # a moving average of the load
+        self._standing_load = np.zeros((self.map.layers, self.map.rows.positions), np.int64)
         self._long_history = History(self.map.layers, self.map.experts)
 
     def submit(self, fetch: Callable[[], Routed]) -> "Future[Recorded]":
@@ -65,6 +66,14 @@ class Recorder:
         """Between the same two steps, every rank gets exactly the same."""
         self.settle()
         return self._long_history.traffic
+
+    def take_standing_load(self, *, wait: bool) -> Table:
+        """[layers, positions]: the load recorded since the last call. A replica's counts for its source."""
+        if wait:
+            self.settle()
+        with self._lock:
+            load, self._standing_load = self._standing_load, np.zeros_like(self._standing_load)
+        return load.astype(np.int32)
 
     def begin_rearrangement(self) -> None:
         """The layout's next changes belong to a new rearrangement."""
@@ -116,6 +125,7 @@ class Recorder:
             self._long_history.add(totals.expert_load)
             with self._lock:
                 self.recent.append(batch)
+                self._standing_load += routed.load
                 self._count, self._totals = self._count + 1, self._totals + totals
         # A layer's prefetch starts when the layer before it is done, so it is of use only if both are planned.
         source, expected = np.full_like(routed.source, -1), torch.from_numpy(routed.layout.by_position(self._history))

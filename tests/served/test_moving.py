@@ -1,0 +1,87 @@
+"""The balancer on top of vLLM's EPLB: the same answers while experts move, and moves that pay from the flag alone."""
+
+import re
+
+import pytest
+
+from tests.support import faults
+from tests.support.answers import assert_same_answers, complete
+from tests.support.serving import STRICT, assert_same_answers_while_moving, balanced, eplb_config, homes, tiny
+from ultraep_vllm.placement.rehoming import FIRST_STEP
+
+DEEPEP = ("--all2all-backend", "deepep_high_throughput")
+QWEN = {"family": "qwen3_moe", "experts": 16, "top_k": 4}
+ALONE = 301 * 4 * 3  # the load of the prompt that is sent alone, over the layers
+
+
+def rearrangements(server):
+    return len(re.findall(r"Async EPLB rearranged|Rearranged experts +in", server.log))
+
+
+def logged_steps(server, ranks=2):
+    """The load and the balancedness of each step in vLLM's own log."""
+    steps = re.findall(r"avg_tokens=([\d.]+), max_tokens=\d+, balancedness=([\d.]+)", server.log)
+    return [(float(mean) * ranks, float(balancedness)) for mean, balancedness in steps]
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "eplb"),
+    [
+        (QWEN, ("-tp", 2, "--enable-eplb"), {"num_redundant_experts": 4, "use_async": False}),
+        (QWEN, ("-dp", 2, *DEEPEP, "--enable-eplb"), {"num_redundant_experts": 2}),
+        ({}, ("-dp", 2, "--model-impl", "transformers"), {}),
+        ({"family": "deepseek_v3"}, ("-tp", 2, "-pp", 2), {}),
+    ],
+    ids=str,
+)
+def test_a_rearrangement_every_few_steps(model, flags, eplb):
+    model, flags = tiny(**model), (*flags, *eplb_config(step_interval=3, **eplb), *faults.EXTENSION)
+    with balanced(model.path, *flags, env=faults.RESTLESS) as server:
+        assert_same_answers_while_moving(server, model.references)
+        assert server.stats()["copies"] > 0
+        assert server.stop() == []
+    assert rearrangements(server) >= 5
+
+
+@pytest.mark.parametrize(("mode", "is_async"), [("ultraep", False), ("observe", True)])
+def test_vllms_policy_sees_the_load_and_evens_it(mode, is_async):
+    model = tiny(**QWEN)
+    eplb = {"step_interval": 8, "num_redundant_experts": 2, "use_async": is_async, "log_balancedness": True}
+    with balanced(model.path, "-dp", 2, "--enable-eplb", *eplb_config(policy="default", **eplb), mode=mode) as server:
+
+        def load_of_one_prompt():
+            before = server.get("layers/2").json()["expert_load"]
+            assert_same_answers(server, model.references[3:4])
+            return [now - then for now, then in zip(server.get("layers/2").json()["expert_load"], before, strict=True)]
+
+        first = load_of_one_prompt()
+        assert_same_answers_while_moving(server, model.references, rounds=2)
+        assert load_of_one_prompt() == first, "the load must go by expert, wherever it stands"
+        assert sum(first) == ALONE / 3
+        assert (server.stats()["copies"] > 0) == (mode == "ultraep")
+    # Decoding's load can come in with it.
+    early, *_, late = [balancedness for load, balancedness in logged_steps(server) if ALONE <= load < 1.1 * ALONE]
+    assert early + 0.1 < late
+
+
+def test_the_flag_alone_moves_the_homes_once_and_then_leaves_them():
+    model = tiny(**QWEN)
+    with balanced(model.path, "-tp", 2, settings=STRICT) as server:
+
+        def prefills(count):
+            for number in range(count):
+                complete(server, [number, *model.references[3].prompt_ids], 1)
+            return homes(server)
+
+        loaded = homes(server)
+        assert prefills(FIRST_STEP - 1) == loaded
+        moved = prefills(FIRST_STEP)
+        assert all(now != then for now, then in zip(moved, loaded, strict=True))
+        for layer in (server.get(f"layers/{number}").json() for number in range(3)):
+            on_first = sum(
+                load for load, home in zip(layer["expert_load"], layer["expert_home"], strict=True) if not home
+            )
+            assert on_first / sum(layer["expert_load"]) == pytest.approx(0.5, abs=0.06)
+        complete(server, model.references[3].prompt_ids, 300)  # past the next look
+        assert_same_answers(server, model.references)
+    assert rearrangements(server) == server.log.count("Rearranging experts") == 1

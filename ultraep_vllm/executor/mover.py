@@ -1,0 +1,160 @@
+"""Bring up vLLM's EPLB, which moves the standing rows, or find out why it cannot.
+
+With `--enable-eplb` vLLM brings it up itself. Otherwise we do, once the model is loaded and its memory is known. vLLM's
+configuration then never says that EPLB is on, so the model is built as without it, on the same kernels.
+"""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+from vllm.distributed import get_ep_group, get_world_group, init_model_parallel_group
+from vllm.logger import init_logger
+from vllm.model_executor.models.interfaces import get_mixture_of_experts_model
+from vllm.platforms import current_platform
+
+from ultraep_vllm.executor import policy, rearranging
+from ultraep_vllm.executor.choice import DEFAULT_COMMUNICATOR, Choice
+from ultraep_vllm.executor.loading import Loading
+from ultraep_vllm.executor.seams import SEAMS
+from ultraep_vllm.runtime.errors import BalancerError
+from ultraep_vllm.runtime.group import Group
+from ultraep_vllm.runtime.recorder import Recorder
+
+logger = init_logger("vllm.ultraep")
+# vLLM pads unlike layers into groups and keeps a block spare, so a context takes more than the sum of its layers.
+_CONTEXT_MARGIN = 1.25
+
+
+class Mover:
+    """Every rank of every pipeline stage calls `adopt`, `loaded` and `warm_up`, in that order."""
+
+    def __init__(self, worker: Any, choice: Choice, loading: Loading) -> None:
+        self._worker, self._choice, self._loading = worker, choice, loading
+        self._controller = SEAMS.get("GPUModelRunner.eplb", on=worker.model_runner)
+        self._world = Group(get_world_group().cpu_group, worker.device)
+        self._is_vllms = worker.parallel_config.enable_eplb
+        settings, balances = choice.config, choice.mode == "ultraep"
+        names_policy = worker.parallel_config.eplb_config.policy is not None and not choice.is_policy_open
+        self.name: Literal["none", "vllm", "ultraep"] = "none"  # whose policy moves the experts
+        if self._is_vllms or (balances and settings.rehome is not False and settings.placement is None):
+            self.name = "ultraep" if balances and not names_policy else "vllm"
+
+    def adopt(self, model: torch.nn.Module) -> None:
+        """The model is built, and its weights are not yet loaded."""
+        if self.name == "none":
+            return
+        moe = get_mixture_of_experts_model(model)
+        if moe is None:
+            # vLLM's EPLB passes over such a model too, so its flag is no reason to stop.
+            self._gives_up([f"vLLM's EPLB does not support {type(model).__name__}"], despite_flag=True)
+            return
+        try:
+            problems = list(self._obstacles(moe))
+        except AttributeError as error:
+            problems = [f"the model's support for vLLM's EPLB is incomplete ({error})"]
+        if self._gives_up(problems):
+            return
+        # Under pipeline parallelism some models count the layers of all stages.
+        SEAMS.set("MixtureOfExperts.num_moe_layers", len(moe.moe_layers), on=moe)
+        for runner in moe.moe_layers if self._choice.mode == "ultraep" else ():
+            SEAMS.set("FusedMoERouter.eplb_state", None, on=runner.router)  # the balancer maps the ids
+        if self.name == "ultraep":
+            policy.install(self._controller)
+
+    def loaded(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        if self.name == "none":
+            return
+        shapes = {tuple(rows.shape for rows in layer) for layer in self._loading.store.tensors}
+        self._gives_up(["EPLB's one buffer cannot hold layers whose experts differ in size"] if len(shapes) > 1 else [])
+        if self._is_vllms:
+            self._connect()
+
+    def leave_room(self, measure: Callable[[], int]) -> int:
+        """The bytes for the KV cache. The buffer comes out of them, unless the user fixed them or it is needed there."""
+        available = measure()
+        if self.name == "none" or self._is_vllms or not current_platform.is_cuda():
+            return available
+        config, standing = self._worker.vllm_config, self._loading.map.rows.standing
+        buffer = sum(rows[:standing].nbytes for rows in self._loading.store.tensors[0])
+        if is_fixed := bool(config.cache_config.kv_cache_memory_bytes):
+            # The graphs are still to be captured, so leave them half.
+            spare = (torch.accelerator.get_memory_info()[0] - available) / 2
+        else:
+            layers = self._worker.get_kv_cache_layer_configs().values()
+            spare = available - _CONTEXT_MARGIN * sum(layer.max_memory_usage_bytes(config) for layer in layers)
+        problem = f"EPLB's buffer of {buffer / 2**20:,.0f} MiB does not fit beside the KV cache (lower --max-model-len)"
+        return available if self._gives_up([problem] if buffer > spare else []) or is_fixed else available - buffer
+
+    def warm_up(self) -> None:
+        if self.name != "none" and not self._is_vllms:
+            self._turn_on()
+            self._connect()
+
+    def _obstacles(self, moe: Any) -> Iterator[str]:
+        layers, experts, parallel = self._loading.layers, self._loading.map, self._worker.parallel_config
+        if [runner.routed_experts for runner in moe.moe_layers] != layers:
+            yield f"{type(moe).__name__} does not show all its MoE layers to vLLM's EPLB"
+        for method in (layer.quant_method for layer in layers if not layer.quant_method.supports_eplb):
+            yield f"vLLM's EPLB does not support {type(method).__name__}"
+        if experts.experts + experts.rows.redundant < experts.rows.positions:
+            yield f"{experts.experts} experts do not divide among {experts.rows.ranks} ranks (add --enable-eplb)"
+        counts = moe.num_routed_experts, moe.num_logical_experts, moe.num_redundant_experts, moe.num_physical_experts
+        moe.num_expert_groups  # noqa: B018  (only a rearrangement reads it, which is too late to find it missing)
+        if counts != (experts.experts, experts.experts, experts.rows.redundant, experts.rows.positions):
+            yield f"{type(moe).__name__} gives vLLM's EPLB another number of experts than its layers have"
+        # An early stage then takes EPLB's step after a dummy batch, but not after a real one.
+        if parallel.pipeline_parallel_size > 1 and self._worker.model_config.runner_type == "pooling":
+            yield "vLLM's EPLB does not keep step in a pipeline of a pooling model"
+
+    def _gives_up(self, problems: list[str], *, despite_flag: bool = False) -> bool:
+        """Whether any rank has a problem. It is an error if the user asked for what it prevents."""
+        problem = next(itertools.chain(*self._world.gather(problems)), None)
+        if problem is None:
+            return False
+        if self._choice.config.rehome:
+            raise BalancerError(f"'rehome' is true, but {problem}: drop that setting")
+        if self._is_vllms and not despite_flag:
+            raise BalancerError(f"--enable-eplb cannot run beside the balancer, because {problem}: drop that flag")
+        if self._world.rank == 0:
+            logger.warning("UltraEP leaves each expert at its home, because %s. Batches are still planned.", problem)
+        self.name = "none"
+        return True
+
+    def _turn_on(self) -> None:
+        parallel, group = copy.copy(self._worker.parallel_config), get_ep_group()
+        given = parallel.eplb_config
+        parallel.enable_eplb = True
+        parallel.eplb_config = replace(
+            given,
+            communicator=given.communicator or DEFAULT_COMMUNICATOR,
+            window_size=1 if self.name == "ultraep" else given.window_size,  # our policy has its own history
+        )
+        current_platform.check_and_update_eplb_config(parallel)
+        needs_nccl = parallel.eplb_config.communicator == "pynccl"
+        backend, local_rank = str(group.torch_distributed_backend), get_world_group().local_rank
+        own_group = init_model_parallel_group(
+            group.group_ranks, local_rank, backend, group_name="eplb", use_device_communicator=needs_nccl
+        )
+        SEAMS.set("_EPLB", own_group)
+        controller = self._controller
+        SEAMS.set("EPLBController.parallel_config", parallel, on=controller)
+        controller.prepare_load()
+        is_added = controller.maybe_register_model(self._worker.get_model(), self._worker.model_config)
+        controller.maybe_start_async_loop(is_added)
+
+    def _connect(self) -> None:
+        state, loading = self._controller.state, self._loading
+        *_, target = state.model_states.values()  # a draft model comes first
+        rearranging.guard_rows(state, target, loading.store, self._recorder)
+        if self._choice.mode == "observe":
+            for layer, expert_of in zip(loading.layers, target.physical_to_logical_map, strict=True):
+                layer.expert_of = expert_of
+        elif self.name == "vllm" or state.parallel_config.eplb_config.log_balancedness:
+            rearranging.feed_load(state, target, loading.store.group, self._recorder)
+        if self.name == "ultraep":
+            policy.Schedule(state, loading.store.group, self._recorder)

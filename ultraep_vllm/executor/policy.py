@@ -1,0 +1,110 @@
+"""Our policy in vLLM's EPLB: look at the history now and then, and hand the mover a layout only if it differs.
+
+vLLM would ask a policy in the middle of a rearrangement, and then go through every layer whatever the answer. So we
+choose first, in a thread, while the steps go on.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.config import EPLBConfig
+from vllm.distributed.eplb.eplb_state import EplbState
+from vllm.distributed.eplb.policy import AbstractEplbPolicy
+
+from ultraep_vllm.executor.seams import SEAMS
+from ultraep_vllm.placement.rehoming import EVERY, FIRST_STEP, Rehoming
+from ultraep_vllm.placement.simulation import Cluster
+from ultraep_vllm.report import Table
+from ultraep_vllm.runtime.group import Group
+from ultraep_vllm.runtime.history import Traffic
+from ultraep_vllm.runtime.recorder import Recorder
+
+
+@SEAMS.subclass("AbstractEplbPolicy", own=["layout", "close"])
+class Chosen(AbstractEplbPolicy):
+    """Answers with the layout that is already chosen, so it also stands in for the process that a policy runs in."""
+
+    layout: torch.Tensor | None = None
+
+    def rebalance_experts(self, stats: Any, old_global_expert_indices: Any = None) -> Any:
+        return old_global_expert_indices if self.layout is None else self.layout
+
+    def close(self) -> None:
+        pass
+
+
+def install(controller: Any) -> None:
+    """Call this before vLLM's EPLB is brought up."""
+
+    def register_alone(register: Callable[..., bool], *args: Any) -> bool:
+        if controller.state is not None:
+            controller.state.policy = Chosen()
+            controller.state.model_states.clear()  # a draft model's experts stay where they are
+        return register(*args)
+
+    SEAMS.wrap("EPLBController.maybe_register_model", register_alone, on=controller)
+    SEAMS.wrap("EplbPolicyProcess", lambda start, policy: policy if isinstance(policy, Chosen) else start(policy))
+
+
+class Schedule:
+    """vLLM's count of steps starts each look. The ranks share out the layers, so that none is slowed by much."""
+
+    def __init__(self, state: EplbState, group: Group, recorder: Recorder) -> None:
+        self._state, self._group, self._recorder = state, group, recorder
+        rows, tuning, settings = recorder.map.rows, recorder.tuning, state.parallel_config.eplb_config
+        cluster = Cluster(rows.ranks, rows.slots, tuning.domain_size, tuning.costs, recorder.prefetch, rows.redundant)
+        self._rehoming = Rehoming(
+            replace(cluster, top_k=tuning.top_k, min_tokens=tuning.min_tokens, always_plans=tuning.always_plans)
+        )
+        self._thread = ThreadPoolExecutor(1, "ultraep-rehoming")
+        self._looking: Future[Table] | None = None
+        self._steps_to_first_look = 0  # dummy ones do not count
+        if settings.step_interval == EPLBConfig().step_interval:
+            SEAMS.set("EplbState.expert_rearrangement_step_interval", EVERY, on=state)
+            self._wait(FIRST_STEP)
+        if not settings.log_balancedness:
+            # Nothing reads that sum, and on a GPU it would open another NCCL communicator in the middle of serving.
+            SEAMS.set("EplbState._allreduce_list", lambda loads: loads, on=state)
+        self._rearrange = state.rearrange
+        SEAMS.set("EplbState.rearrange", self._look, on=state)
+        SEAMS.wrap("EplbState.step", self._step, on=state)
+        # numba compiles on the first call, which should not be while requests wait.
+        skewed = np.geomspace(1e6, 1, recorder.map.experts)[None]
+        self._thread.submit(self._rehoming.rearranged, Traffic(skewed, EVERY), recorder.map.layout.expert[:1])
+
+    def _wait(self, steps: int) -> None:
+        self._steps_to_first_look = steps
+        SEAMS.set("EplbState.expert_rearrangement_step", EVERY - steps, on=self._state)
+
+    def _look(self, is_profile: bool = False) -> None:
+        if is_profile:
+            self._rearrange(is_profile=True)
+        elif self._looking is None:
+            # Idle data-parallel engines take dummy steps, which bring no history.
+            if missing := min(self._group.gather(self._steps_to_first_look)):
+                return self._wait(missing)
+            traffic, present, share = self._recorder.traffic(), self._recorder.map.layout.expert, self._group
+            own = replace(traffic, load=traffic.load[share.rank :: share.size])
+            self._looking = self._thread.submit(self._rehoming.rearranged, own, present[share.rank :: share.size])
+
+    def _step(self, step: Callable[..., None], is_dummy: bool, *args: Any, **kwargs: Any) -> None:
+        self._steps_to_first_look = max(self._steps_to_first_look - (not is_dummy), 0)
+        was_looking = self._looking
+        step(is_dummy, *args, **kwargs)
+        if was_looking is None:
+            return
+        shares = self._group.gather(was_looking.result() if was_looking.done() else None)
+        if any(share is None for share in shares):
+            return
+        self._looking, present = None, self._recorder.map.layout.expert
+        layout = present.copy()
+        for rank, share in enumerate(shares):
+            layout[rank :: len(shares)] = share
+        if not np.array_equal(layout, present):
+            assert isinstance(self._state.policy, Chosen)
+            self._state.policy.layout = torch.from_numpy(layout).flatten(1).long()
+            self._rearrange()
