@@ -8,89 +8,84 @@ from numba import njit
 
 from ultraep_vllm.placement.packing import Floats, Indices
 
+_LOYALTY = 1.5  # a copy that stands gives way only to one that would take this much more load
 
-@njit(cache=True, nogil=True)
-def count_copies(load: Floats, held: Indices, rows: int, ranks: int, loyalty: float) -> Indices:
-    """Each further row goes to the most load per copy. That counts `loyalty` times for a copy that is already `held`."""
-    copies = np.ones(len(load), np.int64)
-    claim = load * np.where(held > 1, loyalty, 1)
-    for _ in range(min(rows, ranks * len(load)) - len(load)):
-        expert = claim.argmax()
-        copies[expert] += 1
-        claim[expert] = load[expert] / copies[expert] * (loyalty if held[expert] > copies[expert] else 1)
-        if copies[expert] == ranks:
-            claim[expert] = -1
-    return copies
+
+def count_copies(load: Floats, held: Indices, rows: int, ranks: int) -> Indices:
+    """Each further row goes to the expert with the most load per copy. `held` counts the copies that stand now."""
+    spare = rows - len(load)
+    have = np.arange(1, min(ranks, spare + 1))
+    claim = load[:, None] / have * np.where(held[:, None] > have, _LOYALTY, 1)
+    claimants = np.argsort(-claim[:, :1].ravel(), kind="stable")[:spare]
+    winners = np.argsort(-claim[claimants].ravel(), kind="stable")[:spare] // max(len(have), 1)
+    return 1 + np.bincount(claimants[winners], minlength=len(load))
 
 
 @njit(cache=True, nogil=True)
-def place_bridges(present: Indices, room: Indices, load: Floats, copies: Indices, domain_size: int) -> Indices:
-    """[ranks, standing]: the experts that have several `copies`, and -1 elsewhere. Rank r can take `room[r]` of them.
-
-    They join all domains, and then all ranks, into one network, so that an excess anywhere can drain to anywhere else.
-    A copy stays where `present` has it, unless it crowds its rank or its domain.
-    """
-    ranks, domains = len(present), len(present) // domain_size
-    layout, taken = np.full(present.shape, -1), np.zeros(ranks, np.int64)
-    rank_load, between = np.zeros(ranks), np.zeros((domains, domains))
-    rank_network, domain_network = np.arange(ranks), np.arange(domains)
-    hottest_first = np.argsort(-load, kind="mergesort")
-    bridges = hottest_first[copies[hottest_first] > 1]
-    holds = _staying(present, room, bridges, copies, domain_size)
-    reserved = holds.sum(0)
-    # Whole bridges come first, so that the new ones see which ranks are still apart.
-    for expert in bridges[np.argsort(holds.sum(1)[bridges] < copies[bridges], kind="mergesort")]:
-        share, staying = load[expert] / copies[expert], np.flatnonzero(holds[expert])
-        in_domain, first = np.zeros(domains), -1
-        for copy in range(copies[expert]):
-            best, least = -1, (np.inf, np.inf, np.inf, np.inf, np.inf, np.inf)
-            if copy < len(staying):
-                best = staying[copy]
-                reserved[best] -= 1
-            else:
-                for rank in range(ranks):
-                    domain, count = rank // domain_size, taken[rank] + reserved[rank]
-                    if holds[expert, rank] or count == room[rank]:
-                        continue
-                    key = (
-                        in_domain[domain],
-                        1.0 * (first >= 0 and domain_network[domain] == domain_network[first // domain_size]),
-                        1.0 * (first >= 0 and rank_network[rank] == rank_network[first]),
-                        1.0 * count,
-                        between[domain, first // domain_size if first >= 0 else domain],
-                        rank_load[rank],
-                    )
-                    if key < least:
-                        best, least = rank, key
-            if best < 0:
-                break
-            domain, first = best // domain_size, best if first < 0 else first
-            layout[best, taken[best]], holds[expert, best] = expert, True
-            taken[best] += 1
-            rank_load[best] += share
-            in_domain[domain] += 1
-            for other in np.flatnonzero(in_domain):
-                between[domain, other] += share
-                between[other, domain] = between[domain, other]
-            _join(rank_network, best, first)
-            _join(domain_network, domain, first // domain_size)
-    return layout
-
-
-@njit(cache=True)
-def _staying(present: Indices, room: Indices, bridges: Indices, copies: Indices, domain_size: int) -> Indices:
-    """[experts, ranks]: 1 for the copies of `bridges` that need not move."""
+def staying(present: Indices, room: Indices, bridges: Indices, copies: Indices, domain_size: int) -> Indices:
+    """[bridges, ranks]: the ranks whose copy need not move, as it crowds neither its rank nor its domain; then -1."""
     ranks = len(present)
-    holds, free = np.zeros((len(copies), ranks), np.int64), np.minimum(room, -(-copies[bridges].sum() // ranks))
+    stay, taken, wanted = np.full((len(bridges), ranks), -1), np.zeros(ranks, np.int64), 0
     for expert in bridges:
-        most_in_domain = -(-copies[expert] * domain_size // ranks)
-        for rank in np.nonzero(present == expert)[0]:
-            first = rank - rank % domain_size
-            is_wanted = holds[expert].sum() < copies[expert] and not holds[expert, rank]
-            if is_wanted and free[rank] and holds[expert, first : first + domain_size].sum() < most_in_domain:
-                holds[expert, rank] = 1
-                free[rank] -= 1
-    return holds
+        wanted += copies[expert]
+    for bridge, expert in enumerate(bridges):
+        kept = in_domain = 0
+        for rank in range(ranks):
+            in_domain, is_held = in_domain if rank % domain_size else 0, False
+            for row in range(present.shape[1]):
+                is_held |= present[rank, row] == expert
+            has_room = taken[rank] < room[rank] and taken[rank] * ranks < wanted
+            if is_held and has_room and kept < copies[expert] and in_domain * ranks < copies[expert] * domain_size:
+                stay[bridge, kept] = rank
+                kept, in_domain, taken[rank] = kept + 1, in_domain + 1, taken[rank] + 1
+    return stay
+
+
+@njit(cache=True, nogil=True)
+def place_bridges(
+    stay: Indices, free: Indices, load: Floats, copies: Indices, parts: Indices, domain_size: int
+) -> None:
+    """Complete `stay` [bridges, ranks], with up to `free[rank]` more copies on each rank, as far as there is room.
+
+    The bridges join all domains, and then all ranks, into one network, so that an excess anywhere can drain to
+    anywhere else. A bridge's first `parts` copies will be busy and the others idle; the ranks share each kind evenly.
+    """
+    ranks, domains = len(free), len(free) // domain_size
+    count, rank_load, between = np.zeros((ranks, 2)), np.zeros(ranks), np.zeros((domains, domains))
+    rank_network, domain_network = np.arange(ranks), np.arange(domains)
+    # Copies that stay come first, so that the new ones see which ranks are still apart.
+    for is_new in (False, True):
+        for bridge in range(len(stay)):
+            at, in_domain, is_held = stay[bridge], np.zeros(domains), np.zeros(ranks)
+            for copy in range(copies[bridge]):
+                is_idle, first, was_placed = int(copy >= parts[bridge]), at[0], at[copy] >= 0
+                if is_new and not was_placed:
+                    least = np.inf, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
+                    for rank in range(ranks):
+                        domain = rank // domain_size
+                        key = (
+                            in_domain[domain],
+                            1.0 * (copy > 0 and domain_network[domain] == domain_network[first // domain_size]),
+                            1.0 * (copy > 0 and rank_network[rank] == rank_network[first]),
+                            count[rank, 0] + count[rank, 1],
+                            count[rank, is_idle],
+                            between[domain, first // domain_size] if copy else 0.0,
+                            rank_load[rank],
+                        )
+                        if free[rank] and not is_held[rank] and key < least:
+                            at[copy], least = rank, key
+                rank, domain = at[copy], at[copy] // domain_size
+                if rank < 0:
+                    break
+                is_held[rank], in_domain[domain] = 1, in_domain[domain] + 1
+                if is_new != was_placed:
+                    free[rank] -= is_new
+                    count[rank, is_idle] += 1
+                    rank_load[rank] += load[bridge] / copies[bridge]
+                    between[domain, at[0] // domain_size] += load[bridge] / copies[bridge] * (copy > 0)
+                    between[at[0] // domain_size, domain] = between[domain, at[0] // domain_size]
+                    _join(rank_network, rank, at[0])
+                    _join(domain_network, domain, at[0] // domain_size)
 
 
 @njit(cache=True)

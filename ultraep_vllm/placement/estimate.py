@@ -6,56 +6,90 @@ from numba import njit
 from ultraep_vllm.placement.packing import Floats, Indices
 from ultraep_vllm.placement.simulation import Cluster
 
-_SWEEPS = 12  # over all bridges; more change the estimate by less than 0.2%
-# The share of a rank's excess that slots are not trusted to remove: forecasts err, and small batches get no slots.
-_BEYOND_SLOTS = 0.25
+_SWEEPS = 8  # over all bridges
+_SLOT_TRUST = 0.5  # of what slots could win at best: forecasts err, and smaller batches get no slots
 
 
-def layer_time(layout: Indices, expert_time: Floats, cluster: Cluster, pairs: float) -> float:
-    """The mean over batches of about so many `pairs`, in which the experts take `expert_time` [batches, experts]."""
-    time, costs = row_times(layout, expert_time), cluster.costs
-    level = time.sum(2)
-    if not cluster.slots or pairs < cluster.min_tokens * cluster.top_k:
-        return float(level.max(1).mean())
-    even = level.reshape(len(level), -1, cluster.domain_size).mean(2).repeat(cluster.domain_size, 1)
-    excess = np.maximum(level - even, 0)
-    # In each round of copies, a rank can hand on one more of its heaviest rows.
-    shed = np.maximum(-np.sort(-time)[..., : cluster.slots] - costs.read, 0).cumsum(2)
-    rounds = np.arange(1, shed.shape[2] + 1)
-    wait = costs.copy * rounds + (0 if cluster.always_plans else costs.plan)
-    if cluster.prefetch:
-        wait = np.minimum(wait, costs.delay(rounds, pairs / cluster.ranks))
-    won = (np.minimum(shed, excess[..., None]) - wait).max(2).clip(0)
-    return float((level - (1 - _BEYOND_SLOTS) * won).max(1).mean())
+def expected_time(load: Floats, read: float) -> Floats:
+    """A row's mean time at this mean load. It takes at least a read, but not in a batch that gives it no pair."""
+    # The chance of no pair is exp(-load). A series stands in, because processors round `exp` in different ways.
+    return np.maximum(load, read - read / (1 + load * (1 + load * (1 / 2 + load / 6))))
+
+
+class Estimate:
+    """A layer's mean time over batches of these `loads` [batches, experts], which are of about one size."""
+
+    def __init__(self, loads: Floats, cluster: Cluster) -> None:
+        costs, pairs = cluster.costs, loads.sum() / len(loads)
+        self._time, self._read, self._domain_size = expected_time(loads, costs.read), costs.read, cluster.domain_size
+        self.bound = float(self._time.sum()) / len(loads) / cluster.ranks  # no layout takes less
+        rounds = np.arange(1.0, 1 + cluster.slots * (pairs >= cluster.min_tokens * cluster.top_k))
+        repair = costs.copy * rounds + (0 if cluster.always_plans else costs.plan)
+        self._wait = np.minimum(repair, costs.delay(rounds, pairs / cluster.ranks)) if cluster.prefetch else repair
+
+    def __call__(self, layout: Indices) -> float:
+        time = row_times(layout, self._time, float(self._read))
+        return _after_slots(time, self._wait, float(self._read), self._domain_size)
 
 
 @njit(cache=True, nogil=True)
-def row_times(layout: Indices, expert_time: Floats) -> Floats:
+def row_times(layout: Indices, expert_time: Floats, read: float) -> Floats:
     """[batches, ranks, standing], with each expert's time poured over its copies so as to even out their ranks."""
-    batches, experts = expert_time.shape
-    ranks, standing = layout.shape
-    rank_of, row_of = np.empty((experts, ranks), np.int64), np.empty((experts, ranks), np.int64)
-    copies = np.zeros(experts, np.int64)
-    for (rank, row), expert in np.ndenumerate(layout):
-        if expert >= 0 and not (copies[expert] and rank_of[expert, copies[expert] - 1] == rank):
-            rank_of[expert, copies[expert]], row_of[expert, copies[expert]] = rank, row
-            copies[expert] += 1
-    times, bridges = np.zeros((batches, ranks, standing)), np.flatnonzero(copies > 1)
+    (batches, experts), (ranks, standing) = expert_time.shape, layout.shape
+    # Each expert's copies form a chain through `previous`, from its `last`. A second copy on one rank is left out.
+    last, previous = np.full(experts, -1), np.full(layout.size, -1)
+    for position, expert in enumerate(layout.ravel()):
+        if expert >= 0 and last[expert] // standing != position // standing:
+            previous[position], last[expert] = last[expert], position
+    bridges = last[previous[last] >= 0]
+    times = np.zeros((batches, layout.size))
     for batch in range(batches):
         time, level = times[batch], np.zeros(ranks)
         for expert in range(experts):
-            for copy in range(copies[expert]):
-                time[rank_of[expert, copy], row_of[expert, copy]] = expert_time[batch, expert] / copies[expert]
-                level[rank_of[expert, copy]] += expert_time[batch, expert] / copies[expert]
+            time[last[expert]] = expert_time[batch, expert]
+            level[last[expert] // standing] += expert_time[batch, expert]
         for _ in range(_SWEEPS):
-            for expert in bridges:
-                for copy in range(1, copies[expert]):
-                    for earlier in range(copy):
-                        one, other = rank_of[expert, copy], rank_of[expert, earlier]
-                        row, other_row = row_of[expert, copy], row_of[expert, earlier]
-                        moved = min(max((level[one] - level[other]) / 2, -time[other, other_row]), time[one, row])
-                        time[one, row] -= moved
-                        level[one] -= moved
-                        time[other, other_row] += moved
-                        level[other] += moved
-    return times
+            for one in bridges:
+                while one >= 0:
+                    other = previous[one]
+                    while other >= 0:
+                        _level_off(time, level, one, other, standing, read)
+                        other = previous[other]
+                    one = previous[one]
+    return times.reshape(batches, ranks, standing)
+
+
+@njit(cache=True, inline="always")
+def _level_off(time: Floats, level: Floats, one: int, other: int, standing: int, read: float) -> None:
+    """Share the time of two copies anew. Each takes none, or at least a read."""
+    both = time[one] + time[other]
+    base, other_base = level[one // standing] - time[one], level[other // standing] - time[other]
+    part = (both + other_base - base) / 2
+    if both < 2 * read or abs(other_base - base) > both - read:
+        part = both if base < other_base else 0.0
+    else:
+        part = min(max(part, read), both - read)
+    time[one], time[other] = part, both - part
+    level[one // standing], level[other // standing] = base + part, other_base + both - part
+
+
+@njit(cache=True, nogil=True)
+def _after_slots(time: Floats, wait: Floats, read: float, domain_size: int) -> float:
+    """The busiest rank's mean time. In each round of copies, which makes it `wait`, it can shed one more of its rows."""
+    total, level = 0.0, np.zeros(time.shape[1])
+    for rows in time:
+        busiest, even = 0.0, np.zeros(len(rows) // domain_size)
+        for rank in range(len(rows)):
+            level[rank] = rows[rank].sum()
+            even[rank // domain_size] += level[rank] / domain_size
+        for rank in range(len(rows)):
+            if level[rank] > busiest:
+                shed = won = 0.0
+                for waited in wait:
+                    heaviest = rows[rank].argmax()
+                    shed += max(rows[rank, heaviest] - read, 0.0)
+                    rows[rank, heaviest] = 0
+                    won = max(won, min(shed, level[rank] - even[rank // domain_size]) - waited)
+                busiest = max(busiest, level[rank] - _SLOT_TRUST * won)
+        total += busiest
+    return total / len(time)

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.int64]
-Mask = NDArray[np.bool_]
 
 _EVEN_ENOUGH = 1e-4  # of the heaviest bin; far above float32's rounding, so a swap is a gain at any precision
 _SWAPS_PER_BIN = 2

@@ -1,80 +1,110 @@
-"""Fill one layer's ranks with experts, and even them out by swaps. `time` [ranks, standing] is what each row takes."""
+"""Fill one layer's ranks with experts, and even them out by swaps.
+
+`size` [ranks, standing, 2] measures each row in two ways: its time in a typical batch, and its load. The compiled
+functions are plain loops, because numba takes seconds to compile each of numpy's larger functions.
+"""
 
 import numpy as np
 from numba import njit
 
-from ultraep_vllm.placement.packing import Floats, Indices, Mask
+from ultraep_vllm.placement.packing import Floats, Indices
 
 _EVEN_ENOUGH = 1e-3  # of the mean rank's time: far less than the difference between two batches
 
 
 @njit(cache=True, nogil=True)
-def fill(layout: Indices, time: Floats, present: Indices, room: Indices, expert_time: Floats) -> None:
-    """Give a row to each expert that has none, heaviest first: on its `present` rank, or else on the lightest."""
-    taken, level = (layout >= 0).sum(1), time.sum(1)
-    home = np.full(len(expert_time), -1)
-    for (rank, _), expert in np.ndenumerate(present):
-        if expert >= 0:
-            home[expert] = rank
-    is_placed = np.bincount(layout.ravel() + 1, minlength=len(expert_time) + 1)[1:] > 0
-    heaviest_first = np.argsort(-expert_time, kind="mergesort")
-    for may_move in (False, True):
-        for expert in heaviest_first[~is_placed[heaviest_first]]:
-            rank = np.where(taken < room, level, np.inf).argmin() if may_move else home[expert]
-            if rank >= 0 and taken[rank] < room[rank]:
-                layout[rank, taken[rank]], time[rank, taken[rank]] = expert, expert_time[expert]
-                is_placed[expert] = True
-                taken[rank] += 1
-                level[rank] += expert_time[expert]
-    # Rows are left over only where a rank holds most of the experts.
+def fill(layout: Indices, size: Floats, room: Indices, experts: Indices, home: Indices, expert_size: Floats) -> None:
+    """Give each of `experts` a row in turn: on its `home` rank if that has room, and otherwise on the lightest."""
+    taken, level = np.zeros(len(layout), np.int64), _levels(size)
     for rank in range(len(layout)):
-        for row in range(taken[rank], room[rank]):
-            held = np.bincount(layout[rank, :row], minlength=len(expert_time))
-            layout[rank, row] = heaviest_first[held[heaviest_first].argmin()]
+        while taken[rank] < room[rank] and layout[rank, taken[rank]] >= 0:
+            taken[rank] += 1
+    is_placed = np.zeros(len(home), np.bool_)
+    for may_move in (False, True):
+        for expert in experts:
+            best = -1
+            for rank in range(len(layout)) if may_move else range(max(home[expert], 0), home[expert] + 1):
+                if taken[rank] < room[rank] and (best < 0 or level[rank, 0] < level[best, 0]):
+                    best = rank
+            if best >= 0 and not is_placed[expert]:
+                layout[best, taken[best]], is_placed[expert] = expert, True
+                for measure in range(2):
+                    size[best, taken[best], measure] = expert_size[expert, measure]
+                    level[best, measure] += expert_size[expert, measure]
+                taken[best] += 1
 
 
 @njit(cache=True, nogil=True)
-def even_out(layout: Indices, time: Floats, may_move: Mask, swaps: int) -> int:
-    """Make up to so many swaps of experts that `may_move`, each the best for the busiest rank that has one.
+def even_out(layout: Indices, size: Floats, reach: Indices, swaps: int) -> int:
+    """Make up to so many swaps, each the best for the busiest rank that has one, and return how many were made.
 
-    Returns how many were made. None puts two copies of an expert on one rank.
+    An expert stays within its block of `reach[expert]` consecutive ranks. No swap puts two copies of it on one rank.
     """
-    level = time.sum(1)
-    is_stuck, least_gain, made = np.zeros(len(level), np.bool_), (_EVEN_ENOUGH * level.mean()) ** 2, 0
-    while made < swaps and not is_stuck.all():
-        heavy = np.where(is_stuck, -np.inf, level).argmax()
-        given, light, taken = _best_swap(layout, time, may_move, level, heavy, least_gain)
-        if given < 0:
+    level, is_stuck, made = _levels(size), np.zeros(len(layout), np.bool_), 0
+    least_gap = 0.0
+    for rank in range(len(layout)):
+        least_gap += _EVEN_ENOUGH * level[rank, 0] / len(layout)
+    while made < swaps:
+        heavy = -1
+        for rank in range(len(layout)):
+            if not is_stuck[rank] and (heavy < 0 or level[rank, 0] > level[heavy, 0]):
+                heavy = rank
+        if heavy < 0:
+            break
+        given, other, taken = _best_swap(layout, size, reach, level, heavy, least_gap * least_gap)
+        if other < 0:
             is_stuck[heavy] = True
             continue
-        moved = time[heavy, given] - time[light, taken]
-        level[heavy] -= moved
-        level[light] += moved
-        layout[heavy, given], layout[light, taken] = layout[light, taken], layout[heavy, given]
-        time[heavy, given], time[light, taken] = time[light, taken], time[heavy, given]
-        is_stuck[light] = False
+        layout[heavy, given], layout[other, taken] = layout[other, taken], layout[heavy, given]
+        for measure in range(2):
+            lost, gained = size[heavy, given, measure], size[other, taken, measure]
+            size[heavy, given, measure], size[other, taken, measure] = gained, lost
+            level[heavy, measure] += gained - lost
+            level[other, measure] += lost - gained
+        is_stuck[other] = False
         made += 1
     return made
 
 
 @njit(cache=True)
 def _best_swap(
-    layout: Indices, time: Floats, may_move: Mask, level: Floats, heavy: int, best_gain: float
+    layout: Indices, size: Floats, reach: Indices, level: Floats, heavy: int, best_gain: float
 ) -> tuple[int, int, int]:
     """The row to give, the other rank and its row, that most reduce the sum of the squared levels; or -1."""
     best = -1, -1, -1
-    for light in np.argsort(level, kind="mergesort"):
-        gap = level[heavy] - level[light]
-        if gap <= 0 or gap * gap / 4 <= best_gain:
-            break
+    for other in range(len(layout)):
+        time_gap, load_gap = level[heavy, 0] - level[other, 0], level[heavy, 1] - level[other, 1]
+        if time_gap < 0 or (time_gap * time_gap + load_gap * load_gap) / 4 <= best_gain:
+            continue
         for given in range(layout.shape[1]):
             for taken in range(layout.shape[1]):
-                moved = time[heavy, given] - time[light, taken]
-                if moved * (gap - moved) <= best_gain:
-                    continue
-                one, other = layout[heavy, given], layout[light, taken]
-                if min(one, other) < 0 or not (may_move[one] and may_move[other]):
-                    continue
-                if one not in layout[light] and other not in layout[heavy]:
-                    best_gain, best = moved * (gap - moved), (given, light, taken)
+                time, load = (
+                    size[heavy, given, 0] - size[other, taken, 0],
+                    size[heavy, given, 1] - size[other, taken, 1],
+                )
+                gain = time * (time_gap - time) + load * (load_gap - load)
+                if (
+                    gain > best_gain
+                    and _may_go(layout, reach, layout[heavy, given], heavy, other)
+                    and _may_go(layout, reach, layout[other, taken], other, heavy)
+                ):
+                    best_gain, best = gain, (given, other, taken)
     return best
+
+
+@njit(cache=True)
+def _may_go(layout: Indices, reach: Indices, expert: int, source: int, target: int) -> bool:
+    may_go = expert >= 0 and source // reach[expert] == target // reach[expert]
+    for row in range(layout.shape[1]):
+        may_go &= layout[target, row] != expert
+    return bool(may_go)
+
+
+@njit(cache=True)
+def _levels(size: Floats) -> Floats:
+    level = np.zeros((len(size), 2))
+    for rank in range(len(size)):
+        for row in range(size.shape[1]):
+            for measure in range(2):
+                level[rank, measure] += size[rank, row, measure]
+    return level
