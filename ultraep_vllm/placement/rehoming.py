@@ -26,16 +26,24 @@ _LEAST_GAIN = 0.015  # of a layer's time: a smaller gain is within the error of 
 _MOVE_COPIES = 4  # assumed: the mover goes through a buffer, and may cross the network
 # A layout is judged on futures in which each expert's load grows or shrinks by a factor of up to one plus these.
 # On the history alone a bridge would be worth nothing, because swaps can fit any one load.
-_DRIFTS = np.arange(8) / 10
+_DRIFTS = np.arange(8) / 5
 
 
 @dataclass(frozen=True)
 class Rehoming:
     cluster: Cluster
 
+    def __post_init__(self) -> None:
+        # Compile now, so that no step of a server waits for it.
+        load = np.ones((1, self.cluster.ranks))
+        Estimate(load, self.cluster)(choose_layout(Traffic(load, 1), self.cluster)[0].astype(np.int64))
+
     def rearranged(self, traffic: Traffic, present: Table) -> Table:
         """`present` [layers, ranks, standing] after the moves that pay. What stays on a rank keeps its row."""
-        drift = np.random.default_rng(0).uniform(-1, 1, (len(_DRIFTS), traffic.load.shape[1])) * _DRIFTS[:, None]
+        layers, experts = traffic.load.shape
+        if present.shape[:2] != (layers, self.cluster.ranks) or present.max(initial=experts - 1) >= experts:
+            raise ValueError(f"the layout must have {layers} layers of {experts} experts on {self.cluster.ranks} ranks")
+        drift = np.random.default_rng(0).uniform(-1, 1, (len(_DRIFTS), experts)) * _DRIFTS[:, None]
         factors = np.where(drift > 0, 1 + drift, 1 / (1 - drift))
         factors, layout = np.concatenate([factors, 1 / factors]), present.copy()
         for layer in np.flatnonzero(traffic.load.any(1) & (traffic.batches > 0)):
