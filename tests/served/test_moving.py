@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 
 from tests.support import faults
@@ -78,10 +79,8 @@ def test_the_flag_alone_moves_the_homes_once_and_then_leaves_them():
         moved = prefills(FIRST_STEP)
         assert all(now != then for now, then in zip(moved, loaded, strict=True))
         for layer in (server.get(f"layers/{number}").json() for number in range(3)):
-            on_first = sum(
-                load for load, home in zip(layer["expert_load"], layer["expert_home"], strict=True) if not home
-            )
-            assert on_first / sum(layer["expert_load"]) == pytest.approx(0.5, abs=0.06)
+            on_second = np.dot(layer["expert_load"], layer["expert_home"])
+            assert on_second / sum(layer["expert_load"]) == pytest.approx(0.5, abs=0.06)
         complete(server, model.references[3].prompt_ids, 300)  # past the next look
         assert_same_answers(server, model.references)
     assert rearrangements(server) == server.log.count("Rearranging experts") == 1

@@ -90,7 +90,7 @@ def restless():
 
     def dealt(rehoming, traffic, present):
         layout, experts = present.copy(), present.max(initial=0) + 1
-        for layer in layout[chance.random(len(layout)) < 0.8]:
+        for layer in (each for each in layout if chance.random() < 0.8):
             layer.flat = np.resize(chance.permutation(experts), layer.size)
             chance.shuffle(layer)
         return layout

@@ -75,7 +75,7 @@ class Mover:
             self._connect()
 
     def leave_room(self, measure: Callable[[], int]) -> int:
-        """The bytes for the KV cache. The buffer comes out of them, unless the user fixed them or it is needed there."""
+        """The bytes for the KV cache. The buffer comes out of them, unless the user fixed their number."""
         available = measure()
         if self.name == "none" or self._is_vllms or not current_platform.is_cuda():
             return available

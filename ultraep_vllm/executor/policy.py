@@ -86,7 +86,8 @@ class Schedule:
         elif self._looking is None:
             # Idle data-parallel engines take dummy steps, which bring no history.
             if missing := min(self._group.gather(self._steps_to_first_look)):
-                return self._wait(missing)
+                self._wait(missing)
+                return
             traffic, present, share = self._recorder.traffic(), self._recorder.map.layout.expert, self._group
             own = replace(traffic, load=traffic.load[share.rank :: share.size])
             self._looking = self._thread.submit(self._rehoming.rearranged, own, present[share.rank :: share.size])

@@ -25,9 +25,8 @@ def guard_rows(state: EplbState, target: EplbModelState, store: ExpertStore, rec
 
     def move_all(move: Callable[..., None], old: Any, new: torch.Tensor, weights: Any, *args: Any) -> None:
         *_, is_profile, _ = args
-        with (
-            rewriting(slice(None), new) if weights is target.model.expert_weights and not is_profile else nullcontext()
-        ):
+        overwrites = weights is target.model.expert_weights and not is_profile
+        with rewriting(slice(None), new) if overwrites else nullcontext():
             move(old, new, weights, *args)
 
     def commit_layer(commit: Callable[..., None], model: Any, **kwargs: Any) -> None:
