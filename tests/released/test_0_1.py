@@ -36,7 +36,7 @@ def test_the_trace_opens_whole():
     )
     np.testing.assert_array_equal(np.concatenate(list(trace.chunks())), stored["load"])
     np.testing.assert_array_equal(trace.recording.home, stored["home"])
-    assert (trace.recording.model, trace.recording.ranks, trace.recording.copy_cost) == (GRANITE, 2, 7)
+    assert (trace.recording.model, trace.recording.ranks, trace.recording.costs.copy) == (GRANITE, 2, 7)
 
 
 def test_replay_keeps_its_fields_and_its_counted_figures(capsys):

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from ultraep_vllm.placement.simulation import Cluster
@@ -32,9 +33,10 @@ def cluster_for(trace: Trace, args: argparse.Namespace, slots: int | None = None
     return Cluster(ranks, slots, min(domain_size, ranks), prefetch=recording.prefetch)
 
 
-def check_output(path: Path, trace: Path) -> None:
-    """Before the work, so that none is lost."""
-    if path.exists() and trace.exists() and path.samefile(trace):
-        raise ValueError(f"{path} is the trace itself: write to another file")
+def check_output(path: Path, others: Mapping[str, Path | None]) -> None:
+    """Before the work, so that none is lost. `others` are the command's other files, by what they are."""
+    for name, other in others.items():
+        if other and (path.samefile(other) if path.exists() and other.exists() else path.resolve() == other.resolve()):
+            raise ValueError(f"{path} is the {name} itself: write to another file")
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise ValueError(f"cannot write {path}: name a file in a folder that exists and is writable")

@@ -3,19 +3,22 @@
 import argparse
 import json
 from collections.abc import Iterator
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
 from ultraep_vllm.hardware import GPUS, MODELS
-from ultraep_vllm.replay import policies, table
-from ultraep_vllm.replay.arguments import add_cluster_arguments, check_output, cluster_for
+from ultraep_vllm.replay import table
+from ultraep_vllm.replay.arguments import add_cluster_arguments, check_output
+from ultraep_vllm.replay.comparison import compare
 from ultraep_vllm.replay.figures import figures
+from ultraep_vllm.replay.history import as_traffic, read_history
+from ultraep_vllm.replay.layouts import start_server, unbalanced_homes
+from ultraep_vllm.replay.plans import Plans
+from ultraep_vllm.replay.settings import COST_NAMES, server_for
 from ultraep_vllm.report import Table
-from ultraep_vllm.runtime.costs import Costs
-from ultraep_vllm.runtime.expert_map import linear_homes
 from ultraep_vllm.traces import Trace, read_trace
 
 _MOST_TOKENS = 2**24
@@ -25,55 +28,79 @@ _FEW_STEPS = 10
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_cluster_arguments(parser)
     parser.add_argument("--slots", type=int, help="on each rank (default: the trace's, or as a server would choose)")
+    parser.add_argument("--redundant", type=int, metavar="N", help="redundant experts over all ranks, for EPLB and us")
+    parser.add_argument("--history", type=Path, metavar="FILE", help="a trace that fixes the layout, for EPLB and us")
     parser.add_argument("--model", type=str.lower, choices=MODELS, help="for the modelled speed-up and slot memory")
     parser.add_argument("--gpu", type=str.lower, choices=GPUS, help="with --model (default: h100)")
+    parser.add_argument(
+        "--costs", type=Path, metavar="FILE", help=f"JSON with any of {', '.join(COST_NAMES)}, in pairs"
+    )
     parser.add_argument("--copy-cost", type=int, help="in pairs (default: the model's on the GPU, the trace's, or 0)")
     parser.add_argument("--tokens", type=int, help="scale each step to a batch of this many tokens over all ranks")
     parser.add_argument("--json", action="store_true", help="print JSON, not a table")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write a report with charts")
+    parser.add_argument("--plans", type=Path, metavar="FILE.npz", help="also write the server's choice for every layer")
 
 
 def run(args: argparse.Namespace) -> None:
+    inputs = {"trace": args.trace, "history": args.history, "file of costs": args.costs}
     if args.html:
-        check_output(args.html, args.trace)
+        check_output(args.html, inputs)
+    if args.plans:
+        check_output(args.plans, inputs | {"report": args.html})
     model, gpu_name = MODELS.get(args.model), args.gpu or "h100"
     if args.gpu and not model:
         raise ValueError(f"--gpu needs --model: one of {', '.join(MODELS)}")
     trace = read_trace(args.trace, args.axes, args.experts or (model.experts if model else None))
-    recording, gpu = trace.recording, GPUS[gpu_name]
     if model and model.experts != trace.experts:
         raise ValueError(f"{args.model} has {model.experts} experts a layer, but the trace has {trace.experts}")
-    costs = Costs.modelled(model, gpu) if model else Costs(recording.copy_cost or 0)
-    costs = costs if args.copy_cost is None else replace(costs, copy=args.copy_cost)
-    cluster, known = replace(cluster_for(trace, args, args.slots), costs=costs), model or recording
+    cluster, known = server_for(trace, args, model, GPUS[gpu_name]), model or trace.recording
+    chunks, redundant = partial(_scaled, trace, args.tokens, known.top_k), cluster.redundant or args.redundant
+    history = read_history(args.history, args.axes, trace) if args.history else None
+    server = start_server(trace, cluster, None if history is None else as_traffic(history, chunks()))
+    if args.plans:
+        server.plans = Plans(trace.steps, len(trace.layers), cluster.ranks, server.layout.shape[2], cluster.slots)
 
-    home = linear_homes(len(trace.layers), trace.experts, cluster.ranks)
-    if recording.home is not None and recording.ranks == cluster.ranks:
-        home[:] = recording.home
+    home = unbalanced_homes(trace, cluster.ranks)
     with tqdm(total=trace.steps, unit="step", delay=2, mininterval=2, leave=False) as progress:
-        steps = _scaled(trace, args.tokens, known.top_k)
-        summaries, slots = policies.compare(steps, cluster, home, args.groups, progress.update)
-    if trace.steps < _FEW_STEPS:
+        summaries, slots = compare(
+            chunks(),
+            cluster,
+            server,
+            home,
+            groups=args.groups,
+            redundant=redundant,
+            history=history,
+            advance=progress.update,
+        )
+    if server.plans:
+        server.plans.save(args.plans)
+    if trace.steps < _FEW_STEPS and history is None:
         trace.notes.append(
             "EPLB and placement have no history in the first step, which weighs much in so short a trace."
+        )
+    if summaries["ultraep"].planned < summaries["ultraep"].plans.sum():
+        trace.notes.append(
+            f"A layer takes the table, and no plan, under {cluster.min_tokens:,} {'tokens' if known.top_k else 'pairs'}"
+            + ("." if cluster.always_plans else ", and wherever a plan would not pay.")
         )
     result = {
         "steps": trace.steps,
         "layers": len(trace.layers),
         "experts": trace.experts,
-        **{name: getattr(cluster, name) for name in ("ranks", "domain_size", "slots")},
-        "copy_cost": costs.copy,
+        **{name: getattr(cluster, name) for name in ("ranks", "domain_size", "slots", "redundant")},
+        "copy_cost": cluster.costs.copy,
         "model": args.model,
         "gpu": model and gpu_name,
         "recommended_slots": slots,
         "notes": trace.notes,
-        "policies": {name: figures(name, summaries, cluster, known, trace.experts) for name in summaries},
+        "policies": {name: figures(name, summaries, cluster, known, trace.experts, redundant) for name in summaries},
     }
     print(json.dumps(result, indent=2) if args.json else table.as_text(result))
     if args.html:
         from ultraep_vllm.replay.report import as_html
 
-        title = f"Replay of {recording.model or args.trace.name}"
+        title = f"Replay of {trace.recording.model or args.trace.name}"
         args.html.write_text(as_html(title, result, summaries, trace.layers), "utf-8", "replace")
 
 

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     if args.output:
-        check_output(args.output, args.trace)
+        check_output(args.output, {"trace": args.trace})
     trace = read_trace(args.trace, args.axes, args.experts)
     cluster, average = cluster_for(trace, args), MovingAverage(len(trace.layers), trace.experts)
     for loads in trace.chunks():

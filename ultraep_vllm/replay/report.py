@@ -8,7 +8,7 @@ import numpy as np
 from plotly import graph_objects, offline, subplots
 
 from ultraep_vllm.replay import table
-from ultraep_vllm.replay.policies import NAMES, Summary
+from ultraep_vllm.replay.comparison import NAMES, Summary
 
 # Okabe and Ito's colours, which readers with any kind of colour blindness can tell apart.
 _COLOURS = {"none": "#d55e00", "eplb": "#cc79a7", "ultraep": "#0072b2", "placement": "#009e73"}

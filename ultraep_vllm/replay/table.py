@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from ultraep_vllm.replay.policies import NAMES
+from ultraep_vllm.replay.comparison import NAMES
 
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "imbalance": ("imbalance", "{:.3f}".format),
     "worst_imbalance": ("worst", "{:.3f}".format),
     "copies": ("copies a layer", "{:.1f}".format),
-    "slot_bytes": ("slot MiB a rank", lambda size: f"{size / 2**20:,.1f}"),
+    "planned_share": ("planned", "{:.0%}".format),
+    "slot_bytes": ("extra MiB a rank", lambda size: f"{size / 2**20:,.1f}"),
     "break_even_tokens": ("break-even tokens*", "{:,}".format),
     "modelled_expert_speedup": ("experts*", "{:.2f}x".format),
     "modelled_prefill_speedup": ("prefill*", "{:.2f}x".format),
@@ -29,7 +30,7 @@ def cells(result: dict[str, Any]) -> list[list[str]]:
 def heading(result: dict[str, Any]) -> str:
     return (
         "Steps: {steps:,}. {layers} MoE layers of {experts} experts; {ranks} ranks in domains of {domain_size}, "
-        "{slots} slots a rank."
+        "{slots} slots a rank, {redundant} redundant experts."
     ).format_map(result)
 
 

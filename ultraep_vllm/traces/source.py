@@ -1,12 +1,15 @@
 """What a reader hands over, and the limits on it."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from ultraep_vllm.report import Table
+from ultraep_vllm.runtime.costs import Costs
 
 MAX_LAYERS, MAX_EXPERTS, MAX_STEPS = 512, 2048, 1_000_000
 MAX_COUNTS_IN_MEMORY = 2**28  # a .npy file is read piece by piece, and is not held to this
@@ -40,10 +43,15 @@ class Recording:
     top_k: int | None = None
     slots: int | None = None
     domain_size: int | None = None
-    copy_cost: int | None = None
     expert_bytes: int | None = None
     prefetch: bool = True
     home: NDArray[np.integer] | None = None  # [experts] or [layers, experts]
+    costs: Costs = field(default_factory=Costs)
+    min_tokens: int | None = None
+    always_plans: bool = True
+    redundant: int = 0
+    has_mover: bool = False
+    layouts: Mapping[int, Table] = field(default_factory=dict)  # [layers, ranks, standing], by each one's first step
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,9 @@ class Trace:
         self.recording, self.notes = source.recording, list(source.notes)
         if self.recording.home is not None and self.recording.home.ndim == 2:
             self.recording = replace(self.recording, home=self.recording.home[self._used_layers])
+        used_before = np.append(0, self._used_steps.cumsum())
+        layouts = {int(used_before[step]): each[self._used_layers] for step, each in self.recording.layouts.items()}
+        self.recording = replace(self.recording, layouts=layouts)
         if len(self.layers) < layers:
             self.notes.append(f"Skipped the dense or unused layers {numbers[~self._used_layers].tolist()}.")
         if self.steps < steps:

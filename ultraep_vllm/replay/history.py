@@ -1,0 +1,39 @@
+"""`--history`: another trace, from which the layouts are chosen once."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from ultraep_vllm.report import Floats, Table
+from ultraep_vllm.runtime.history import Traffic
+from ultraep_vllm.traces import Trace, TraceError, read_trace
+
+
+def read_history(path: Path, axes: str | None, trace: Trace) -> Floats:
+    """Its load [layers, experts], summed over its steps."""
+    history = _read(path, axes, trace.experts)
+    if (len(history.layers), history.experts) != (len(trace.layers), trace.experts):
+        raise ValueError(
+            f"the history has {len(history.layers)} MoE layers of {history.experts} experts, but the trace has "
+            f"{len(trace.layers)} of {trace.experts}: give a history of the same model"
+        )
+    return np.asarray(sum(loads.sum(0, np.float64) for loads in history.chunks()))
+
+
+def as_traffic(load: Floats, chunks: Iterable[Table]) -> Traffic:
+    """A history's shares, at the size of the trace's typical batch. A history may be the totals of a whole run."""
+    pairs = np.concatenate([loads.sum(2, np.float64).max(1) for loads in chunks])
+    typical, total = np.average(pairs, weights=pairs), load.sum(1, keepdims=True)
+    return Traffic(load * typical / total, float(total.max() / typical))
+
+
+def _read(path: Path, axes: str | None, experts: int) -> Trace:
+    try:
+        return read_trace(path, axes, experts)
+    except TraceError:
+        # `--axes` is the trace's, and totals often lack the axis of steps.
+        with suppress(TraceError):
+            return read_trace(path, "layers,experts", experts)
+        raise

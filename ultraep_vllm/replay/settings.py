@@ -1,0 +1,69 @@
+"""The server that a replay stands for: the one that wrote the trace, but for what the flags change."""
+
+import argparse
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from ultraep_kernels.count import MAX_POSITIONS
+from ultraep_kernels.planner.entry import MAX_COPY_COST
+from ultraep_vllm.hardware import Gpu, Model
+from ultraep_vllm.placement.simulation import Cluster
+from ultraep_vllm.replay.arguments import cluster_for
+from ultraep_vllm.runtime.costs import Costs
+from ultraep_vllm.runtime.tuning import default_min_tokens
+from ultraep_vllm.traces import Trace
+
+COST_NAMES = ("read", "copy", "plan", "window", "window_per_load")
+_MOST_COSTS_BYTES = 64 << 10
+
+
+def server_for(trace: Trace, args: argparse.Namespace, model: Model | None, gpu: Gpu) -> Cluster:
+    """Where nothing gives the top-k, a token is one pair."""
+    recording, cluster = trace.recording, cluster_for(trace, args, args.slots)
+    costs = Costs.modelled(model, gpu) if model else recording.costs
+    costs = costs if args.costs is None else _read_costs(args.costs, costs)
+    costs = costs if args.copy_cost is None else replace(costs, copy=args.copy_cost)
+    has_same_ranks = cluster.ranks == recording.ranks
+    redundant = recording.redundant if has_same_ranks else 0
+    if args.redundant is not None:
+        redundant = _checked_redundant(args.redundant, trace.experts, cluster.ranks)
+    cluster = replace(cluster, costs=costs, redundant=redundant, top_k=(model or recording).top_k or 1)
+    if recording.min_tokens is not None and has_same_ranks and costs == recording.costs:
+        return replace(cluster, min_tokens=recording.min_tokens, always_plans=recording.always_plans)
+    least = default_min_tokens(costs, cluster.ranks, trace.experts, cluster.top_k)
+    return replace(cluster, min_tokens=least, always_plans=False)
+
+
+def _read_costs(path: Path, defaults: Costs) -> Costs:
+    with path.open("rb") as file:
+        text = file.read(_MOST_COSTS_BYTES + 1)
+    if len(text) > _MOST_COSTS_BYTES:
+        raise ValueError(f"{path} is over {_MOST_COSTS_BYTES >> 10} KiB: --costs takes a small JSON object")
+    pairs = Annotated[float, msgspec.Meta(ge=0, le=MAX_COPY_COST)]
+    fields = [(name, pairs, getattr(defaults, name)) for name in COST_NAMES]
+    schema = msgspec.defstruct("Costs", fields, forbid_unknown_fields=True)
+    try:
+        given = msgspec.structs.asdict(msgspec.json.decode(text.decode("utf-8-sig", "replace"), type=schema))
+    except msgspec.DecodeError as error:
+        raise ValueError(
+            f"cannot read the costs in {path}: {error}. Give an object with any of {', '.join(COST_NAMES)}, in pairs"
+        ) from None
+    return replace(defaults, **given | {"copy": math.ceil(given["copy"])})
+
+
+def _checked_redundant(redundant: int, experts: int, ranks: int) -> int:
+    most = min(experts, MAX_POSITIONS // ranks) * ranks - experts  # beyond it, a rank would hold an expert twice
+    if not 0 <= redundant <= most:
+        raise ValueError(
+            f"--redundant must be from 0 to {most:,} for {experts} experts on {ranks} ranks, got {redundant}"
+        )
+    if missing := -(experts + redundant) % ranks:
+        raise ValueError(
+            f"{experts} experts and {redundant} redundant ones do not divide over {ranks} ranks, as vLLM demands: "
+            f"try --redundant {redundant + missing}"
+        )
+    return redundant
