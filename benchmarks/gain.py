@@ -1,87 +1,60 @@
-"""Plot a layer's gain against the batch size: modelled for an H100, and measured if `benchmarks.layer` gave a file.
-
-In the model a row of experts takes the longer of its arithmetic and the time to read its weights.
-"""
+"""Plot the races against the batch size: modelled for an H100, and measured too if `benchmarks.layer` gave a file."""
 
 import argparse
 import json
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-import torch
 from matplotlib import pyplot
 
-from benchmarks.baselines import Move, ultraep_plan
-from benchmarks.scoring import exposed_rounds, moves_of, prefetch_delay
+from benchmarks.races.runners import shares_of_bound
+from benchmarks.races.traffic import Race
 from benchmarks.timing import print_header, print_row
-from ultraep_kernels import plan
-from ultraep_vllm.hardware import GPUS, MODELS, Model
-from ultraep_vllm.runtime.costs import Costs
-from ultraep_vllm.runtime.expert_map import default_slots
 
-RANKS, GPU, BATCHES = 8, GPUS["h100"], [2**power for power in range(8, 17)]
-COLOURS = {"UltraEP": "#d55e00", "ours": "#56b4e9", "ours, prefetched": "#0072b2", "uniform": "#777777"}
+Panel = tuple[str, dict[int, dict[str, float]]]  # a title, and for each size of batch each policy's share
+
+RACES = Race("steady", 8, 8, 8, 0), Race("shifted", 8, 8, 8, 0), Race("steady", 32, 8, 32, 0)
+TOKENS_A_RANK = [2**power for power in range(5, 14)]
+COLOURS = {"no balancing": "#777777", "UltraEP": "#d55e00", "EPLB": "#cc79a7", "ours": "#0072b2"}
+_MEASURED = {"no balancing": "none", "UltraEP": "UltraEP", "ours": "ours, prefetched"}
 
 
-def modelled_gains(model: Model, tokens: int, seed: int) -> dict[str, float]:
-    """Popularity is log-normal, and varies by a fifth from one batch to the next. No batch is skipped for its size."""
-    costs = Costs.modelled(model, GPU)
-    random, cost, slots = np.random.default_rng(seed), costs.copy, default_slots(model.experts // RANKS)
-    popularity = random.lognormal(0, 1.1, model.experts) * random.lognormal(0, 0.2, (2, model.experts))
-    earlier, load = (random.multinomial(tokens * model.top_k, each / each.sum()) for each in popularity)
-    kernels = costs.plan
+def modelled(folder: Path) -> Iterator[Panel]:
+    for race in RACES:
+        sizes = [tokens * race.ranks for tokens in TOKENS_A_RANK]
+        yield f"{race.setup}\nmodelled", {size: shares_of_bound(replace(race, tokens=size), folder) for size in sizes}
 
-    def time(load: np.ndarray, moves: list[Move], kept: set[tuple[int, int]]) -> float:
-        at_home, borrowed = load.copy(), np.zeros(RANKS)
-        for expert, rank, quota in moves:
-            at_home[expert] -= quota
-            borrowed[rank] += max(quota, costs.read)
-        by_rank = (np.maximum(at_home, costs.read) * (at_home > 0)).reshape(RANKS, -1).sum(1) + borrowed
-        return by_rank.max() + cost * exposed_rounds(moves, kept, len(load), RANKS)
 
-    times = {"UltraEP": time(load, ultraep_plan(load, RANKS, slots), set()) + kernels}
-    predicted = plan(torch.tensor(earlier).int(), ranks=RANKS, slots=slots, copy_cost=cost).slot_expert
-    for policy, resident in (("ours", None), ("ours, prefetched", predicted)):
-        planned = plan(torch.tensor(load).int(), ranks=RANKS, slots=slots, copy_cost=cost, resident=resident)
-        times[policy] = time(load, *moves_of(planned, resident)) + kernels
-    times["ours, prefetched"] += prefetch_delay(predicted, load, costs)
-    times["uniform"] = time(np.full_like(load, load.mean()), [], set())
-    return {policy: time(load, [], set()) / each for policy, each in times.items()}
+def measured(path: Path) -> Iterator[Panel]:
+    """Here the bound is the time under uniform routing."""
+    document = json.loads(path.read_text())
+    for model in dict.fromkeys(result["model"] for result in document["results"]):
+        times = {r["tokens"] * document["ranks"]: r["microseconds"] for r in document["results"] if r["model"] == model}
+        shares = {size: {name: t["uniform"] / t[key] for name, key in _MEASURED.items()} for size, t in times.items()}
+        yield f"{model}, plans alone\nmeasured on {document['device']}", shares
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measured", nargs="?", type=Path, help="from `benchmarks.layer --json`")
+    parser.add_argument("folder", type=Path, help="recorded loads; see docs/performance.md")
+    parser.add_argument("--measured", type=Path, metavar="FILE", help="from `benchmarks.layer --json`")
     parser.add_argument("--output", type=Path, default=Path("docs/gain.png"))
     args = parser.parse_args()
-    panels: dict[str, dict[int, dict[str, float]]] = {}
-    for name in ("qwen3-235b", "deepseek-v3"):
-        runs = {tokens: [modelled_gains(MODELS[name], tokens, seed) for seed in range(30)] for tokens in BATCHES}
-        panels[f"{name}, modelled on H100"] = {
-            tokens: {policy: np.mean([run[policy] for run in gains]) for policy in COLOURS}
-            for tokens, gains in runs.items()
-        }
-    if args.measured:
-        document = json.loads(args.measured.read_text())
-        for result in document["results"]:
-            times, panel = (
-                result["microseconds"],
-                panels.setdefault(f"{result['model']}, measured on {document['device']}", {}),
-            )
-            panel[result["tokens"] * document["ranks"]] = {policy: times["none"] / times[policy] for policy in COLOURS}
+    if missing := [file for race in RACES for file in race.files(args.folder) if not file.exists()]:
+        parser.error(f"{missing[0]} is missing: docs/performance.md says where it comes from")
+    panels = [*(measured(args.measured) if args.measured else ()), *modelled(args.folder)]
 
-    figure, (axes,) = pyplot.subplots(
-        1, len(panels), figsize=(4 * len(panels), 3.4), squeeze=False, layout="constrained"
-    )
-    print_header("layer", "tokens in the batch", *COLOURS)
-    for axis, (title, gains) in zip(axes, panels.items(), strict=True):
-        for policy, colour in COLOURS.items():
-            axis.plot(list(gains), [each[policy] for each in gains.values()], ".-", color=colour, label=policy)
-        axis.axhline(1, color="black", linewidth=0.6)
-        axis.set(title=title, xscale="log", xlabel="tokens in the batch, over all ranks")
-        for tokens, each in gains.items():
-            print_row([title, tokens, *(f"{each[policy]:.2f}" for policy in COLOURS)])
-    axes[0].set_ylabel("speed over no balancing")
+    figure, axes = pyplot.subplots(1, len(panels), figsize=(3.6 * len(panels), 3.6), sharey=True, layout="constrained")
+    print_header("race", "tokens", *COLOURS)
+    for axis, (title, shares) in zip(axes, panels, strict=True):
+        for name, colour in COLOURS.items():
+            axis.plot(list(shares), [each.get(name) for each in shares.values()], ".-", color=colour, label=name)
+        axis.set(title=title, xscale="log", xlabel="tokens in the batch, over all ranks", ylim=(0, 1.02))
+        axis.grid(axis="y", linewidth=0.4)
+        for size, each in shares.items():
+            print_row([title.replace("\n", ", "), size, *(f"{each[n]:.3f}" if n in each else "" for n in COLOURS)])
+    axes[0].set_ylabel("share of the bound")
     figure.legend(*axes[0].get_legend_handles_labels(), frameon=False, loc="outside lower center", ncols=len(COLOURS))
     figure.savefig(args.output, dpi=110)
 

@@ -1,8 +1,11 @@
 """Expert loads to plan for: a synthetic skew, and batches drawn from recordings of real models. Needs only numpy."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
+
+DATA = Path(__file__).parent / "data"
 
 
 def zipf_loads(ranks: int, experts: int, imbalance: float, seed: int, tokens: int = 8192, top_k: int = 8) -> np.ndarray:

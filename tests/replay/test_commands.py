@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from benchmarks.scoreboard import DATA
+from benchmarks.workloads import DATA
 from tests.server.harness import chromium
 from ultraep_vllm.cli import main
 from ultraep_vllm.placement import advise

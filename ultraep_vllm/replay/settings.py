@@ -8,7 +8,6 @@ from typing import Annotated
 
 import msgspec
 
-from ultraep_kernels.count import MAX_POSITIONS
 from ultraep_kernels.planner.entry import MAX_COPY_COST
 from ultraep_vllm.hardware import Gpu, Model
 from ultraep_vllm.placement.simulation import Cluster
@@ -23,16 +22,12 @@ _MOST_COSTS_BYTES = 64 << 10
 
 def server_for(trace: Trace, args: argparse.Namespace, model: Model | None, gpu: Gpu) -> Cluster:
     """Where nothing gives the top-k, a token is one pair."""
-    recording, cluster = trace.recording, cluster_for(trace, args, args.slots)
+    recording, cluster = trace.recording, cluster_for(trace, args, args.slots, args.redundant)
     costs = Costs.modelled(model, gpu) if model else recording.costs
     costs = costs if args.costs is None else _read_costs(args.costs, costs)
     costs = costs if args.copy_cost is None else replace(costs, copy=args.copy_cost)
-    has_same_ranks = cluster.ranks == recording.ranks
-    redundant = recording.redundant if has_same_ranks else 0
-    if args.redundant is not None:
-        redundant = _checked_redundant(args.redundant, trace.experts, cluster.ranks)
-    cluster = replace(cluster, costs=costs, redundant=redundant, top_k=(model or recording).top_k or 1)
-    if recording.min_tokens is not None and has_same_ranks and costs == recording.costs:
+    cluster = replace(cluster, costs=costs, top_k=(model or recording).top_k or 1)
+    if recording.min_tokens is not None and cluster.ranks == recording.ranks and costs == recording.costs:
         return replace(cluster, min_tokens=recording.min_tokens, always_plans=recording.always_plans)
     least = default_min_tokens(costs, cluster.ranks, trace.experts, cluster.top_k)
     return replace(cluster, min_tokens=least, always_plans=False)
@@ -53,17 +48,3 @@ def _read_costs(path: Path, defaults: Costs) -> Costs:
             f"cannot read the costs in {path}: {error}. Give an object with any of {', '.join(COST_NAMES)}, in pairs"
         ) from None
     return replace(defaults, **given | {"copy": math.ceil(given["copy"])})
-
-
-def _checked_redundant(redundant: int, experts: int, ranks: int) -> int:
-    most = min(experts, MAX_POSITIONS // ranks) * ranks - experts  # beyond it, a rank would hold an expert twice
-    if not 0 <= redundant <= most:
-        raise ValueError(
-            f"--redundant must be from 0 to {most:,} for {experts} experts on {ranks} ranks, got {redundant}"
-        )
-    if missing := -(experts + redundant) % ranks:
-        raise ValueError(
-            f"{experts} experts and {redundant} redundant ones do not divide over {ranks} ranks, as vLLM demands: "
-            f"try --redundant {redundant + missing}"
-        )
-    return redundant
