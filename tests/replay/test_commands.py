@@ -15,15 +15,6 @@ from ultraep_vllm.runtime.expert_map import linear_homes
 GRANITE = DATA / "granite/python-code.npy"
 
 
-@pytest.fixture
-def replay(capsys):
-    def run(*args):
-        assert main(["replay", *map(str, args), "--json"]) == 0
-        return json.loads(capsys.readouterr().out)
-
-    return run
-
-
 def test_policies_in_domains(replay):
     result = replay(GRANITE, "--ranks", 8, "--domain-size", 2)
     none, eplb, ultraep, placement = (policy["imbalance"] for policy in result["policies"].values())

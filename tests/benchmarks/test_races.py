@@ -1,0 +1,20 @@
+import numpy as np
+import pytest
+
+from benchmarks.races.runners import shares_of_bound
+from benchmarks.races.traffic import Race
+from benchmarks.workloads import DATA
+
+
+def test_on_even_loads_only_a_needless_plan_loses(tmp_path):
+    (tmp_path / "granite").mkdir()
+    np.save(tmp_path / "granite/even.npy", np.full((1, 2, 32), 1000))
+    shares = shares_of_bound(Race("granite", 8, 4, 0, 4000), tmp_path)
+    assert [shares[name] for name in ("no balancing", "EPLB", "ours")] == [1] * 3
+    assert shares["UltraEP"] == pytest.approx(4000 / (4000 + 681))
+
+
+@pytest.mark.parametrize("tokens", [8192, 65536])
+def test_we_beat_vllms_eplb_on_granites_requests(tokens):
+    shares = shares_of_bound(Race("granite", 8, 8, 8, tokens), DATA)
+    assert shares["no balancing"] < shares["EPLB"] < shares["ours"] <= 1
