@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from benchmarks.scoreboard import DATA
+from benchmarks.workloads import DATA
 from tests.server.harness import chromium
 from ultraep_vllm.cli import main
 from ultraep_vllm.placement import advise
@@ -13,15 +13,6 @@ from ultraep_vllm.placement.simulation import Cluster
 from ultraep_vllm.runtime.expert_map import linear_homes
 
 GRANITE = DATA / "granite/python-code.npy"
-
-
-@pytest.fixture
-def replay(capsys):
-    def run(*args):
-        assert main(["replay", *map(str, args), "--json"]) == 0
-        return json.loads(capsys.readouterr().out)
-
-    return run
 
 
 def test_policies_in_domains(replay):
