@@ -57,12 +57,13 @@ class Batches:
     by_layout: Counts  # [..., ranks]: the same with the layout alone, each expert split evenly over its standing rows
     rounds: Floats  # the copies that the layer waited for, in series on the busiest link
     is_planned: NDArray[np.bool_]  # otherwise the table chose each pair's row
+    times: Floats  # [..., 3]: the experts' modelled time with no balancing, with the layout alone, and as they ran
 
     @classmethod
     def none(cls, layers: int, ranks: int, rows: int, slots: int) -> Self:
         rows_of, slots_of = (np.zeros((0, layers, ranks, size), np.int32) for size in (rows, slots))
         by_rank, by_layer = np.zeros((0, layers, ranks), np.int64), np.zeros((0, layers))
-        return cls(rows_of, rows_of, slots_of, by_rank, by_rank, by_layer, by_layer > 0)
+        return cls(rows_of, rows_of, slots_of, by_rank, by_rank, by_layer, by_layer > 0, np.zeros((0, layers, 3)))
 
     def __len__(self) -> int:
         return len(self.rounds)
@@ -97,10 +98,10 @@ class Totals:
     imbalance_before: Floats  # taken within each batch and then summed: divide by `batches`
     imbalance_layout: Floats
     imbalance_planned: Floats  # as the batch ran, by plan or by table
-    imbalance_between: Floats  # the busiest domain's load over the mean
-    busiest_before: Counts  # the busiest rank's load
-    busiest_layout: Counts
-    busiest_planned: Counts
+    between_before: Floats  # the busiest domain's load over the mean
+    between_layout: Floats
+    between_planned: Floats
+    times: Floats  # [layers, 3]
     left_alone: Counts  # batches whose plan moved no load, because no copy paid
     copies: Counts  # replicas streamed after the router, which the layer may wait for
     prefetches: Counts  # replicas streamed ahead, during attention
@@ -116,18 +117,22 @@ class Totals:
     def of(cls, batches: Batches, experts: int, domains: int) -> Self:
         replicas, quotas = batches.in_slots(batches.expert), batches.in_slots(batches.pairs)
         before, planned, borrowed = batches.before, batches.pairs.sum(3), quotas.sum(3)
-        by_domain = planned.reshape(*planned.shape[:2], domains, planned.shape[2] // domains).sum(3)
         has_load, load = planned.any(2), np.maximum(planned.sum(2), 1)
+
+        def between(by_rank: Counts) -> Any:
+            by_domain = by_rank.reshape(*load.shape, domains, by_rank.shape[2] // domains).sum(3)
+            return by_domain.max(2) * domains / load
+
         each = cls(
             batches=has_load,
             by_table=has_load & ~batches.is_planned,
             imbalance_before=before.max(2) * before.shape[2] / load,
             imbalance_layout=batches.by_layout.max(2) * before.shape[2] / load,
             imbalance_planned=planned.max(2) * planned.shape[2] / load,
-            imbalance_between=by_domain.max(2) * domains / load,
-            busiest_before=before.max(2),
-            busiest_layout=batches.by_layout.max(2),
-            busiest_planned=planned.max(2),
+            between_before=between(before),
+            between_layout=between(batches.by_layout),
+            between_planned=between(planned),
+            times=batches.times,
             left_alone=has_load & batches.is_planned & ~borrowed.any(2),
             copies=batches.is_exposed.sum((2, 3)),
             prefetches=(batches.prefetched >= 0).sum((2, 3)),
@@ -179,13 +184,17 @@ class Report:
     batches: Batches  # the latest. The engine keeps few, so a slow reader can miss some.
     layout: Table  # [layers, ranks, standing]: the expert in each standing row now; -1 for none
     small: Small  # since the start
+    first_home: Counts  # [layers, experts]: each expert's rank with no balancing
     rearrangements: Sequence[Rearrangement] = ()  # the latest, oldest first
+    rearranged: int = 0  # rearrangements since the start; each pipeline stage counts its own
+    moved: int = 0  # the sum of their `moved`
 
     @classmethod
     def without_layers(cls, setup: Setup) -> Self:
         none = Batches.none(0, setup.ranks, 0, 0)
         layout, small = np.zeros((0, setup.ranks, 0), np.int32), Small(*np.zeros((2, 0, setup.ranks), np.int64))
-        return cls(setup, np.zeros((0, 0), np.int64), Totals.of(none, 0, 1), 0, 0, none, layout, small)
+        home = np.zeros((0, 0), np.int64)
+        return cls(setup, home, Totals.of(none, 0, 1), 0, 0, none, layout, small, home)
 
     @classmethod
     def of_stages(cls, stages: Sequence[Self]) -> Self:
@@ -201,7 +210,10 @@ class Report:
             joined(shared, axis=1),
             np.concatenate([stage.layout for stage in stages]),
             joined([stage.small for stage in stages]),
+            np.concatenate([stage.first_home for stage in stages]),
             sorted((each for stage in stages for each in stage.rearrangements), key=lambda each: each.time),
+            sum(stage.rearranged for stage in stages),
+            sum(stage.moved for stage in stages),
         )
 
 

@@ -1,5 +1,6 @@
 """Counters and predictions. A thread makes them from each batch's tables, so no step waits for them."""
 
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from ultraep_kernels.planner import bind_plan
 from ultraep_vllm.report import Batches, Mode, Report, Setup, Small, Table, Totals, joined, sum_into
 from ultraep_vllm.runtime.expert_map import ExpertMap, Layout
 from ultraep_vllm.runtime.history import History, Traffic
+from ultraep_vllm.runtime.times import modelled_times
 from ultraep_vllm.runtime.tuning import ExpertShape, Tuning
 
 RECENT_BYTES = 4 * 2**20  # what one report can carry
@@ -43,7 +45,7 @@ class Recorder:
     def __init__(self, experts: ExpertMap, tuning: Tuning, *, prefetch: bool) -> None:
         self.map, self.tuning, self.prefetch, rows = experts, tuning, prefetch, experts.rows
         self._none = Batches.none(experts.layers, rows.ranks, rows.standing + rows.slots, rows.slots)
-        batch_bytes = 4 * experts.layers * rows.ranks * (2 * rows.standing + 3 * rows.slots + 2)
+        batch_bytes = sum(table.itemsize * math.prod(table.shape[1:]) for table in vars(self._none).values())
         self.recent = deque[Batches](maxlen=min(max(RECENT_BYTES // batch_bytes, _FEWEST_BATCHES), _MOST_BATCHES))
         self._thread, self._lock = ThreadPoolExecutor(1, "ultraep-recorder"), threading.Lock()
         self._plan = Plan.empty(rows.ranks, rows.slots)
@@ -81,9 +83,8 @@ class Recorder:
             first = min(max(since, self._count - len(self.recent)), self._count)
             batches, totals = list(self.recent)[len(self.recent) - (self._count - first) :], self._totals
         layout, small = self.map.layout, Small(totals.rank_before * 0, totals.rank_before * 0)
-        return Report(
-            setup, layout.home, totals, self.skipped_small, first, joined([self._none, *batches]), layout.expert, small
-        )
+        kept, first_home = joined([self._none, *batches]), self.map.loaded.home
+        return Report(setup, layout.home, totals, self.skipped_small, first, kept, layout.expert, small, first_home)
 
     def setup(
         self, model: str, mode: Mode, shape: ExpertShape, layers: Sequence[int], overridden: Sequence[str]
@@ -139,7 +140,8 @@ class Recorder:
             self.tuning.costs.rounds(exposed, rows.standing),
             routed.load.any(1),
         )
-        return Batches(*(table[None] for table in tables))
+        times = modelled_times(self.tuning.costs, self.map.loaded.home, *tables[:2], routed.prefetched, *tables[-2:])
+        return Batches(*(table[None] for table in (*tables, times)))
 
     def _totals_of(self, batches: Batches) -> Totals:
         return Totals.of(batches, self.map.experts, self.map.rows.ranks // self.tuning.domain_size)
