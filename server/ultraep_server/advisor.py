@@ -38,4 +38,4 @@ class Advisor:
         started = time.thread_time()
         advice = self._advise(np.concatenate([batch.load(report.setup.experts) for batch in batches]), report)
         self._rest_until = time.monotonic() + min(REST_FACTOR * (time.thread_time() - started), MAX_REST_SECONDS)
-        return advice
+        return advice.model_copy(update={"mover": report.setup.mover})

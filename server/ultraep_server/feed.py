@@ -54,7 +54,7 @@ class Feed:
 
     def _version(self) -> tuple[int, int]:
         record = self._monitor.record
-        return (record.revision, record.report.skipped_small) if record else (-1, -1)
+        return (record.revision, record.small_revision) if record else (-1, -1)
 
     def _current(self, record: Record, window: Window, index: int | None) -> list[bytes]:
         if record.revision != self._rendered[0]:

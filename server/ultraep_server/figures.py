@@ -1,56 +1,69 @@
 """From sums to the figures that people read."""
 
-from ultraep_server.schemas import Figures
-from ultraep_vllm.report import Setup, Totals
+from typing import TypeVar
+
+from ultraep_server.schemas import Figures, SmallFigures
+from ultraep_vllm.report import Floats, Setup, Small, Totals
+
+T = TypeVar("T")
+
+
+def as_served(setup: Setup, layout: T, planned: T) -> T:
+    """In mode `observe` no plan is applied, but vLLM's EPLB may still move the layout."""
+    return planned if setup.mode == "ultraep" else layout
 
 
 def figures(setup: Setup, totals: Totals, layers: slice = slice(None)) -> Figures:
     """The figures of the layers in a slice of `setup.layers`, taken together."""
-    plans = max(int(totals.batches[layers].sum()), 1)
-    before = max(1.0, float(totals.imbalance_before[layers].sum()) / plans)
-    planned = max(1.0, float(totals.imbalance_planned[layers].sum()) / plans)
-    between = min(planned, max(1.0, float(totals.imbalance_between[layers].sum()) / plans))
+    routed, by_table = int(totals.batches[layers].sum()), int(totals.by_table[layers].sum())
+
+    def overall_and_between(*sums: Floats) -> tuple[float, float]:
+        overall, between = (max(1.0, float(each[layers].sum()) / max(routed, 1)) for each in sums)
+        return overall, min(overall, between)
+
+    before, between_before = overall_and_between(totals.imbalance_before, totals.between_before)
+    layout, between_layout = overall_and_between(totals.imbalance_layout, totals.between_layout)
+    planned, between_planned = overall_and_between(totals.imbalance_planned, totals.between_planned)
+    after, between = as_served(setup, (layout, between_layout), (planned, between_planned))
+
     exposed, prefetched = int(totals.copies[layers].sum()), int(totals.prefetches[layers].sum())
-    busiest_before = int(totals.busiest_before[layers].sum())
-    planned_time = int(totals.busiest_planned[layers].sum()) + setup.copy_cost * float(totals.rounds[layers].sum())
-    saved_seconds = (busiest_before - planned_time) * setup.load_seconds
+    time_before, time_layout, time_planned = totals.times[layers].sum(0).tolist()
+    time_after = as_served(setup, time_layout, time_planned)
     applied = setup.mode == "ultraep"
     return Figures(
         batches=int(totals.batches[layers].max(initial=0)),
         load=int(totals.expert_load[layers].sum()),
         imbalance_before=before,
-        imbalance_after=planned if applied else before,
+        imbalance_layout=layout,
+        imbalance_after=after,
         imbalance_planned=planned,
         imbalance_between_domains=between,
-        imbalance_within_before=before / between,
-        imbalance_within_after=(planned if applied else before) / between,
-        imbalance_within_planned=planned / between,
+        imbalance_between_domains_before=between_before,
+        imbalance_between_domains_planned=between_planned,
+        imbalance_within_before=before / between_before,
+        imbalance_within_after=after / between,
+        imbalance_within_planned=planned / between_planned,
         copies=exposed + prefetched if applied else 0,
         prefetched_copies=prefetched if applied else 0,
         exposed_copies=exposed if applied else 0,
         planned_copies=exposed + prefetched,
         streamed_bytes=(exposed + prefetched) * setup.expert_bytes if applied else 0,
         planned_bytes=(exposed + prefetched) * setup.expert_bytes,
+        by_plan=routed - by_table,
+        by_table=by_table,
+        by_table_share=by_table / max(routed, 1),
         left_alone=int(totals.left_alone[layers].sum()),
-        modelled_expert_seconds=busiest_before * setup.load_seconds,
-        modelled_saved_seconds=saved_seconds if applied else 0.0,
-        modelled_planned_saved_seconds=saved_seconds,
+        modelled_expert_seconds=time_before * setup.load_seconds,
+        modelled_saved_seconds=(time_before - time_after) * setup.load_seconds,
+        modelled_layout_saved_seconds=(time_before - time_layout) * setup.load_seconds,
+        modelled_per_batch_saved_seconds=(time_layout - time_after) * setup.load_seconds,
+        modelled_planned_saved_seconds=(time_before - time_planned) * setup.load_seconds,
     )
 
 
-def log_line(setup: Setup, totals: Totals, skipped_small: int) -> str | None:
-    """One line about `totals`, or None if they are empty."""
-    seen = figures(setup, totals)
-    skipped = f"{skipped_small} batches under {setup.min_tokens} tokens skipped"
-    if not seen.batches:
-        return f"UltraEP: no prefill batches, {skipped}" if skipped_small else None
-    share = seen.modelled_planned_saved_seconds / (seen.modelled_expert_seconds or 1.0)
-    if setup.mode == "ultraep":
-        effect = (
-            f"imbalance {seen.imbalance_before:.3f} -> {seen.imbalance_after:.3f}, "
-            f"{seen.copies} copies ({seen.streamed_bytes / 2**20:.1f} MiB), saved"
-        )
-    else:
-        effect = f"imbalance {seen.imbalance_before:.3f}; balancing would reach {seen.imbalance_planned:.3f} and save"
-    line = f"UltraEP: {seen.batches} prefill batches, {effect} {share:.1%} of expert time (modelled), {skipped}"
-    return f"{line}; {seen.imbalance_between_domains:.3f} between domains" if setup.domains > 1 else line
+def small_figures(now: Small, earlier: Small) -> SmallFigures:
+    """Of the small batches that were counted between two reports."""
+    before, served = now.rank_before - earlier.rank_before, now.rank_served - earlier.rank_served
+    load, ranks = int(served.sum()), served.shape[1]
+    imbalances = [int(each.max(1).sum()) * ranks / load if load else 1.0 for each in (before, served)]
+    return SmallFigures(load=load, imbalance_before=imbalances[0], imbalance_after=imbalances[1])

@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 
-from ultraep_server.figures import log_line
+from ultraep_server.log import log_line
 from ultraep_server.record import Record
 from ultraep_server.schemas import Status
 from ultraep_vllm.report import Report
@@ -71,7 +71,7 @@ class Monitor:
             return None
         logged, now = self._logged or self.record.start, self.record.report
         self._logged = now
-        return log_line(now.setup, now.totals - logged.totals, now.skipped_small - logged.skipped_small)
+        return log_line(now, logged)
 
     def _next_fetch(self) -> asyncio.Task[None]:
         """A fetch that has not started yet. Callers share it."""

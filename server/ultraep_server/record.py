@@ -4,10 +4,10 @@ import time
 from collections import deque
 from dataclasses import replace
 
-from ultraep_server.figures import figures
+from ultraep_server.figures import figures, small_figures
 from ultraep_server.schemas import Point, Window
 from ultraep_server.window import RecentWindow
-from ultraep_vllm.report import Report, Totals
+from ultraep_vllm.report import Report, Small, Totals
 
 MAX_POINTS = 300
 
@@ -16,18 +16,28 @@ class Record:
     """The totals are the engine's own, so that every API server gives the same ones whichever batches it missed."""
 
     def __init__(self, report: Report) -> None:
-        self.start = self.report = replace(report, totals=report.totals - report.totals, skipped_small=0)
+        totals, small = report.totals - report.totals, Small(*[0 * report.small.rank_before] * 2)
+        self.start = self.report = replace(report, totals=totals, small=small, skipped_small=0, rearranged=0, moved=0)
         self.setup, self.recent = report.setup, RecentWindow(report.setup, self.start.totals)
         self.points: deque[Point] = deque(maxlen=MAX_POINTS)
-        self.revision = 0  # grows whenever a prefill batch arrives
+        self.small_latest = small_figures(small, small)
+        self.revision = 0  # grows whenever a prefill batch arrives or the layout changes
+        self.small_revision = 0  # and this one with the small batches
 
     def update(self, report: Report) -> None:
-        added, self.report = report.totals - self.report.totals, report
+        earlier, self.report = self.report, report
+        added, small = report.totals - earlier.totals, small_figures(report.small, earlier.small)
         if added.batches.any():
             new = figures(self.setup, added).model_dump(include=set(Point.model_fields))
-            self.points.append(Point(time=time.time(), **new))
-        if self.recent.extend(report) or added.batches.any():
+            first_batch = report.first + len(report.batches) - new["batches"]
+            self.points.append(Point(time=time.time(), first_batch=first_batch, **new))
+        has_moved = (report.layout != earlier.layout).any() or report.rearrangements != earlier.rearrangements
+        if self.recent.extend(report) or added.batches.any() or has_moved:
             self.revision += 1
+        if small.load:
+            self.small_latest = small
+        if small.load or report.skipped_small != earlier.skipped_small:
+            self.small_revision += 1
 
     def totals_in(self, window: Window) -> Totals:
         return {"total": self.report.totals, "recent": self.recent.totals, "latest": self.recent.latest_totals}[window]

@@ -47,7 +47,7 @@ def _data_router(monitor: Monitor, advisor: Advisor | None) -> APIRouter:
 
     @router.get("/stats")
     async def stats(window: Window = "total") -> StatsReply:
-        """The settings, and the figures of the whole model and of each MoE layer."""
+        """The settings, the figures of the whole model and of each MoE layer, and the rearrangements."""
         return StatsReply(**vars(views.stats(await fresh(), window)), **vars(monitor.status()))
 
     @router.get("/history")
@@ -96,7 +96,10 @@ def _data_router(monitor: Monitor, advisor: Advisor | None) -> APIRouter:
 
     @router.get("/placement", responses=NO_ADVICE)
     async def placement() -> PlacementAdvice:
-        """Whether other homes would even out the recent loads, and the placement file that gives them."""
+        """Whether other homes would even out the recent loads, and the placement file that gives them.
+
+        A server whose `mover` is not `none` needs no file: it rearranges its experts by itself.
+        """
         record = await fresh()
         if advisor is None:
             raise HTTPException(404, "This server gives no advice on placement. Run `ultraep place` on its trace.")

@@ -1,6 +1,7 @@
-"""The JSON that the routes and the event stream carry. `after` is what happened; `planned` is what the plans ask for.
+"""The JSON that the routes and the event stream carry.
 
-The two are equal in mode `ultraep`. In mode `observe` nothing moves, so `after` equals `before`.
+`before` is with no balancing, `layout` with the standing copies alone, and `planned` with per-batch balancing too.
+`after` is what happened: `planned` in mode `ultraep`, and `layout` in mode `observe`.
 """
 
 from typing import Annotated, Any, Literal
@@ -12,6 +13,10 @@ from ultraep_vllm.report import Mode
 Window = Annotated[
     Literal["total", "recent", "latest"],
     Field(description="Every prefill batch since the start, the recent ones that the server holds, or the last one."),
+]
+
+Mover = Annotated[
+    Literal["none", "vllm", "ultraep"], Field(description="Whose policy rearranges the layout while the server runs.")
 ]
 
 
@@ -26,12 +31,16 @@ class Figures(Reply):
     """Token-expert pairs."""
     imbalance_before: float
     """The busiest rank's load over the mean, taken in each layer of each batch and then averaged. 1.0 is perfect."""
+    imbalance_layout: float
+    """With each expert's load split evenly over its standing copies, and nothing done per batch."""
     imbalance_after: float
     imbalance_planned: float
     imbalance_between_domains: float
-    """The busiest domain's load over the mean. Replicas stay in their domain, so only other homes can lower it."""
+    """The busiest domain's load over the mean, as served. Replicas stay in their domain, so they cannot lower it."""
+    imbalance_between_domains_before: float
+    imbalance_between_domains_planned: float
     imbalance_within_before: float
-    """`imbalance_before` over `imbalance_between_domains`: the part that replicas can remove."""
+    """The imbalance over that between domains: the part that replicas can remove."""
     imbalance_within_after: float
     imbalance_within_planned: float
     copies: int
@@ -43,12 +52,20 @@ class Figures(Reply):
     planned_copies: int
     streamed_bytes: int
     planned_bytes: int
+    by_plan: int
+    """Layers, over all batches, that took a plan."""
+    by_table: int
+    """Those that took the table of shares, because a plan would not have paid."""
+    by_table_share: float
     left_alone: int
-    """Plans, one for each layer of each batch, that moved no load because no copy paid."""
+    """Plans that gave no load to a replica, because no copy paid."""
     modelled_expert_seconds: float
-    """The busiest rank's expert time with no balancing."""
+    """The busiest rank's expert time with no balancing. An expert with any load takes at least `read_cost`."""
     modelled_saved_seconds: float
-    """The part of that time which balancing saved, net of exposed copies."""
+    """The part of that time which balancing saved, net of plans and of waits for copies: the sum of the next two."""
+    modelled_layout_saved_seconds: float
+    modelled_per_batch_saved_seconds: float
+    """What tables, plans and replicas added to the layout's saving."""
     modelled_planned_saved_seconds: float
 
 
@@ -58,7 +75,34 @@ class LayerStats(Figures):
     busiest_rank: int | None
     """Before balancing. Null until the layer has seen a batch."""
     hottest_expert: int | None
-    """The most loaded expert that is at home on `busiest_rank`."""
+    """The most loaded expert that was at home on `busiest_rank` before any rearrangement."""
+
+
+class SmallFigures(Reply):
+    """Batches under `min_tokens`. Loads are summed over many steps first, so a single step is more uneven."""
+
+    load: int
+    imbalance_before: float
+    """Each layer's busiest rank, summed over layers, over the mean."""
+    imbalance_after: float
+
+
+class Rearrangement(Reply):
+    """The latest can still grow, because vLLM's asynchronous mover changes one layer a step."""
+
+    number: int
+    """From 1, within a pipeline stage."""
+    time: float
+    """Unix time of its first change."""
+    batch: int
+    """The first prefill batch after that change."""
+    layers: int
+    moved: int
+    """Experts that came to a rank which did not hold them, over all layers."""
+    imbalance_before: float
+    """Of the history's load under the old layout, as a mean over the changed layers."""
+    imbalance_after: float
+    """Of the same load under the new layout."""
 
 
 class Settings(Reply):
@@ -76,8 +120,17 @@ class Settings(Reply):
     """The time of one copy, in units of load."""
     load_seconds: float
     """The time of one unit of load, measured at start."""
+    read_cost: float
+    """The time to read one expert's weights, in units of load."""
+    plan_cost: float
+    """The time of one layer's plan, in units of load."""
     min_tokens: int
+    always_plans: bool
+    """Otherwise a layer of a prefill batch takes the table where that is quicker."""
     prefetch: bool
+    redundant: int
+    """A layer's standing rows beyond one for each expert, over all ranks."""
+    mover: Mover
     overridden: list[str]
     """The settings that the user gave. The others were measured or chosen."""
 
@@ -85,7 +138,16 @@ class Settings(Reply):
 class Stats(Figures, Settings):
     window: Window
     skipped_small: int
-    """Batches under `min_tokens`, since the start whatever the window."""
+    """Batches under `min_tokens`, which skip the plan. This and the next five do not depend on the window."""
+    small: SmallFigures
+    small_latest: SmallFigures
+    """The last few dozen steps that were counted."""
+    rearranged: int
+    """Rearrangements since the start."""
+    moved: int
+    """The experts that they moved."""
+    rearrangements: list[Rearrangement]
+    """The latest, oldest first."""
     layers: list[LayerStats]
 
 
@@ -106,6 +168,7 @@ class RankLoads(Reply):
     window: Window
     layers: list[int]
     before: list[list[int]]
+    layout: list[list[int]]
     after: list[list[int]]
     planned: list[list[int]]
 
@@ -125,18 +188,22 @@ class HotExpert(Reply):
 
 
 class LayerLoads(Reply):
-    """In mode `observe`, the split between homes and replicas is what balancing would have done."""
+    """In mode `observe`, the split between standing copies and replicas is what balancing would have done."""
 
     window: Window
     layer: int
     batches: int
     rank_before: list[int]
     """Each rank's load with no balancing."""
+    rank_layout: list[int]
     rank_home: list[int]
-    """The load that each rank's home experts kept."""
+    """The load that each rank's standing copies kept."""
     rank_borrowed: list[int]
     """The load that each rank took in its slots."""
     expert_home: list[int]
+    """Now. The window can hold batches from before a rearrangement."""
+    expert_standing: list[list[int]]
+    """The rank of each standing copy now, the home first."""
     expert_load: list[int]
     expert_shed: list[int]
     """The part of each expert's load that went to replicas."""
@@ -146,6 +213,8 @@ class LayerLoads(Reply):
 class Replica(Reply):
     expert: int
     home: int
+    standing: list[int]
+    """The rank of each of its standing copies in that batch, `home` first."""
     rank: int
     slot: int
     quota: int
@@ -158,8 +227,11 @@ class Plan(Reply):
     """The server's first prefill batch is 0."""
     applied: bool
     """False in mode `observe`."""
+    by_table: bool
+    """Whether the table of shares chose each pair's row, with no plan."""
     expert_load: list[int]
     rank_before: list[int]
+    rank_layout: list[int]
     rank_planned: list[int]
     replicas: list[Replica]
 
@@ -169,8 +241,10 @@ class Point(Reply):
 
     time: float
     """Unix time of the reading."""
+    first_batch: int
     batches: int
     imbalance_before: float
+    imbalance_layout: float
     imbalance_after: float
     imbalance_planned: float
     imbalance_between_domains: float
@@ -180,10 +254,12 @@ class PlacementAdvice(Reply):
     batches: int
     """The recent batches that it rests on."""
     modelled_imbalance_present: float
-    """After per-batch balancing, with today's homes."""
+    """After per-batch balancing, with today's layout."""
     modelled_imbalance_proposed: float
     pays: bool
     """Whether the proposed homes take 2% or more off the experts' modelled time."""
+    mover: Mover = "none"
+    """Unless `none`, the layout follows the traffic by itself and no file is needed."""
     placement: dict[str, Any]
     """The content of the file for the `placement` setting."""
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ultraep_server.figures import figures
+from ultraep_server.figures import as_served, figures, small_figures
 from ultraep_server.record import Record
 from ultraep_server.schemas import (
     History,
@@ -12,30 +12,35 @@ from ultraep_server.schemas import (
     Plan,
     RankLoads,
     RankShare,
+    Rearrangement,
     Replica,
     Settings,
     Stats,
     Window,
 )
-from ultraep_vllm.report import Counts
+from ultraep_vllm.report import Counts, Table
 
 HOT_EXPERTS = 8
 
 
 def stats(record: Record, window: Window) -> Stats:
-    setup, totals = record.setup, record.totals_in(window)
+    setup, report, totals = record.setup, record.report, record.totals_in(window)
     before = totals.rank_before
     layers = []
     for index, layer in enumerate(setup.layers):
         rank = int(before[index].argmax()) if before[index].any() else None
-        expert = (
-            None if rank is None else int((totals.expert_load[index] * (record.report.home[index] == rank)).argmax())
-        )
+        at_rank = report.first_home[index] == rank
+        expert = None if rank is None else int((totals.expert_load[index] * at_rank).argmax())
         layer_figures = figures(setup, totals, slice(index, index + 1))
         layers.append(LayerStats(layer=layer, busiest_rank=rank, hottest_expert=expert, **vars(layer_figures)))
     return Stats(
         window=window,
-        skipped_small=record.report.skipped_small,
+        skipped_small=report.skipped_small,
+        small=small_figures(report.small, record.start.small),
+        small_latest=record.small_latest,
+        rearranged=report.rearranged,
+        moved=report.moved,
+        rearrangements=[Rearrangement(**vars(each)) for each in report.rearrangements],
         layers=layers,
         **{name: getattr(setup, name) for name in Settings.model_fields},
         **vars(figures(setup, totals)),
@@ -44,14 +49,13 @@ def stats(record: Record, window: Window) -> Stats:
 
 def ranks(record: Record, window: Window) -> RankLoads:
     totals = record.totals_in(window)
-    before, planned = totals.rank_before, totals.rank_planned
-    after = planned if record.setup.mode == "ultraep" else before
     return RankLoads(
         window=window,
         layers=list(record.setup.layers),
-        before=before.tolist(),
-        after=after.tolist(),
-        planned=planned.tolist(),
+        before=totals.rank_before.tolist(),
+        layout=totals.rank_layout.tolist(),
+        after=as_served(record.setup, totals.rank_layout, totals.rank_planned).tolist(),
+        planned=totals.rank_planned.tolist(),
     )
 
 
@@ -59,20 +63,23 @@ def layer(record: Record, window: Window, index: int) -> LayerLoads:
     setup, totals = record.setup, record.totals_in(window)
     load, shed = totals.expert_load[index], totals.shed[index]
     replica_loads = record.recent.replica_loads(index, latest_only=window == "latest")
+    standing = _standing_ranks(record.report.layout[index], setup.experts)
     return LayerLoads(
         window=window,
         layer=setup.layers[index],
         batches=int(totals.batches[index]),
         rank_before=totals.rank_before[index].tolist(),
+        rank_layout=totals.rank_layout[index].tolist(),
         rank_home=(totals.rank_planned - totals.borrowed)[index].tolist(),
         rank_borrowed=totals.borrowed[index].tolist(),
         expert_home=record.report.home[index].tolist(),
+        expert_standing=standing,
         expert_load=load.tolist(),
         expert_shed=shed.tolist(),
         hot_experts=[
             HotExpert(
                 expert=expert,
-                home=record.report.home[index, expert],
+                home=standing[expert][0],
                 load=load[expert],
                 shed=shed[expert],
                 replicas=[
@@ -92,17 +99,22 @@ def plan(record: Record, index: int) -> Plan | None:
         table[0, index].tolist()
         for table in (batch.in_slots(batch.expert), batch.in_slots(batch.pairs), batch.prefetched)
     )
+    # The layout may have changed since, so take the batch's own.
+    standing = _standing_ranks(batch.expert[0, index, :, : record.report.layout.shape[2]], setup.experts)
     return Plan(
         layer=setup.layers[index],
         batch=record.recent.numbers[-1],
         applied=setup.mode == "ultraep",
+        by_table=bool(totals.by_table[index]),
         expert_load=totals.expert_load[index].tolist(),
         rank_before=totals.rank_before[index].tolist(),
+        rank_layout=totals.rank_layout[index].tolist(),
         rank_planned=totals.rank_planned[index].tolist(),
         replicas=[
             Replica(
                 expert=expert,
-                home=record.report.home[index, expert],
+                home=standing[expert][0],
+                standing=standing[expert],
                 rank=rank,
                 slot=slot,
                 quota=quotas[rank][slot],
@@ -122,6 +134,14 @@ def history(record: Record) -> History:
 def most_uneven_index(record: Record, window: Window) -> int:
     totals = record.totals_in(window)
     return int((totals.imbalance_before / np.maximum(totals.batches, 1)).argmax())
+
+
+def _standing_ranks(layout: Table, experts: int) -> list[list[int]]:
+    """The rank of each standing copy of each expert, from one layer's `[ranks, standing]`."""
+    found: list[list[int]] = [[] for _ in range(experts)]
+    for rank, row in np.argwhere(layout >= 0).tolist():
+        found[layout[rank, row]].append(rank)
+    return found
 
 
 def _largest(loads: Counts) -> list[int]:

@@ -4,11 +4,11 @@ import copy
 
 import numpy as np
 
-from ultraep_vllm.report import Batches, Report, Setup, Totals, joined
+from ultraep_vllm.report import Batches, Rearrangement, Report, Setup, Small, Totals, joined
 
 HOSTILE_NAME = '<img src=x onerror="window.pwned=1"> "q" \'a\' \\ {}\n\nevent: x\n</script>'
 LARGE = {"ranks": 64, "experts": 256, "slots": 4, "layers": tuple(range(3, 63)), "top_k": 8}
-PER_LAYER_COUNTS = ("batches", "busiest_before", "busiest_planned", "left_alone", "copies", "prefetches")
+STAGES = ("before", "layout", "planned")
 
 
 class Engine:
@@ -19,16 +19,11 @@ class Engine:
         defaults |= {"copy_cost": 4, "load_seconds": 1e-5, "min_tokens": 64, "prefetch": True, "overridden": ("slots",)}
         self.setup = Setup(ranks=ranks, experts=experts, slots=slots, layers=layers, **defaults | settings)
         self.home, count = np.arange(experts) * ranks // max(experts, 1), len(layers)
-        by_rank, by_expert = ("rank_before", "rank_planned", "borrowed"), ("expert_load", "shed")
-        self.totals = Totals(
-            **{name: np.zeros(count, np.int64) for name in PER_LAYER_COUNTS},
-            **{
-                name: np.zeros(count)
-                for name in ("imbalance_before", "imbalance_planned", "imbalance_between", "rounds")
-            },
-            **{name: np.zeros((count, experts), np.int64) for name in by_expert},
-            **{name: np.zeros((count, ranks), np.int64) for name in by_rank},
-        )
+        spare = np.full((ranks, self.setup.redundant // ranks), -1)
+        self.layout = np.tile(np.hstack([np.arange(experts).reshape(ranks, -1), spare]), (count, 1, 1))
+        self.none = Batches.none(count, ranks, self.layout.shape[2] + slots, slots)
+        self.totals, self.small = Totals.of(self.none, experts, 1), np.zeros((2, count, ranks), np.int64)
+        self.rearrangements = []
         self.skipped, self.described = 0, []
         self.random = np.random.default_rng(0)
         self.popularity = self.random.normal(size=(count, experts)) * self.random.uniform(0.3, 0.9, (count, 1))
@@ -42,33 +37,57 @@ class Engine:
     def off(cls):
         return cls(mode="none", ranks=1, experts=0, slots=0, layers=(), top_k=0, min_tokens=0, overridden=())
 
-    def skip(self, batches=1):
+    def skip(self, batches, before=0, served=0):
+        """Small batches, with their summed loads `[layers][ranks]`."""
         self.skipped += batches
+        self.small = np.array([self.small[0] + before, self.small[1] + served])
+
+    def rearrange(self, layout, imbalances=(1.5, 1.1)):
+        layout, number = np.array(layout), len(self.rearrangements) + 1
+        held = zip(np.concatenate(layout), np.concatenate(self.layout), strict=True)
+        moved = sum(len({*new} - {*old}) for new, old in held)
+        layers, self.layout = int((layout != self.layout).any((1, 2)).sum()), layout
+        self.rearrangements.append(Rearrangement(number, 1e9 + 60 * number, self.count, layers, moved, *imbalances))
 
     def step(self, batches=1, tokens=2048):
-        """Adds batches with skewed routing and greedy plans. The last batch's replicas are the prefetched ones."""
+        """Adds skewed batches, planned greedily for the first layout. The last batch's replicas are prefetched."""
         for _ in range(batches):
             weights = np.exp(self.popularity + self.random.normal(0, 0.3, self.popularity.shape))
             load = [self.random.multinomial(tokens * self.setup.top_k, row / row.sum()) for row in weights]
             slot_expert, slot_quota = zip(*map(self._plan, load), strict=True)
             self.add(load, slot_expert, slot_quota, self.kept[-1][1] if self.kept else None)
 
-    def add(self, load, slot_expert=None, slot_quota=None, resident=None):
+    def add(self, load, slot_expert=None, slot_quota=None, resident=None, by_table=()):
         empty = np.full((len(self.setup.layers), self.setup.ranks, self.setup.slots), -1)
         given = zip((load, slot_expert, slot_quota, resident), (None, empty, empty * 0, empty), strict=True)
         tables = [np.array(default if table is None else table, np.int32) for table, default in given]
         self.totals = copy.deepcopy(self.totals)
-        layers = [self._count(index, *(table[index].tolist() for table in tables)) for index in range(len(tables[0]))]
+        layers = [
+            self._count(index, *(table[index].tolist() for table in tables), is_planned=layer not in by_table)
+            for index, layer in enumerate(self.setup.layers)
+        ]
         batch = Batches(*(np.array([column]) for column in zip(*layers, strict=True)))
         self.described = [*self.described, batch][-self.keep :]
         self.kept = [*self.kept, tables][-self.keep :]
         self.count += 1
 
     def report(self, since=0):
-        setup, first = self.setup, max(since, self.count - len(self.kept))
-        none = Batches.none(len(setup.layers), setup.ranks, setup.experts // setup.ranks + setup.slots, setup.slots)
-        batches = joined([none, *self.described[len(self.kept) - (self.count - first) :]])
-        return Report(setup, np.tile(self.home, (len(setup.layers), 1)), self.totals, self.skipped, first, batches)
+        first, (_, ranks, standing) = max(since, self.count - len(self.kept)), self.layout.shape
+        rows = self.layout.reshape(-1, ranks * standing).tolist() if standing else []
+        return Report(
+            setup=self.setup,
+            home=np.array([[layer.index(expert) // standing for expert in range(len(self.home))] for layer in rows]),
+            totals=self.totals,
+            skipped_small=self.skipped,
+            first=first,
+            batches=joined([self.none, *self.described[len(self.kept) - (self.count - first) :]]),
+            layout=self.layout,
+            small=Small(*self.small),
+            first_home=np.tile(self.home, (len(self.layout), 1)),
+            rearrangements=self.rearrangements[-64:],
+            rearranged=len(self.rearrangements),
+            moved=sum(each.moved for each in self.rearrangements),
+        )
 
     async def fetch(self, since):
         self.fetches += 1
@@ -93,35 +112,63 @@ class Engine:
                     rank_load[rank] += quota
         return slot_expert, slot_quota
 
-    def _count(self, index, load, slot_expert, slot_quota, resident):
-        ranks, home, totals = self.setup.ranks, self.home, self.totals
+    def _count(self, index, load, slot_expert, slot_quota, resident, is_planned):
+        ranks, totals, standing = self.setup.ranks, self.totals, self.layout[index].tolist()
         before, sent, received = [0] * ranks, [0] * ranks, [0] * ranks
         for expert, pairs in enumerate(load):
-            before[home[expert]] += pairs
-        planned, kept = list(before), list(load)
+            before[self.home[expert]] += pairs
+        kept = self._split(index, load)
+        by_layout, planned = [sum(rows) for rows in kept], [sum(rows) for rows in kept]
         for rank in range(ranks):
             for expert, quota, prefetched in zip(slot_expert[rank], slot_quota[rank], resident[rank], strict=True):
                 totals.prefetches[index] += prefetched >= 0
                 if expert >= 0:
+                    home = next(home for home in range(ranks) if expert in standing[home])
                     planned[rank] += quota
-                    planned[home[expert]] -= quota
-                    kept[expert] -= quota
+                    planned[home] -= quota
+                    kept[home][standing[home].index(expert)] -= quota
                     totals.shed[index, expert] += quota
                     totals.borrowed[index, rank] += quota
-                    sent[home[expert]] += expert != prefetched
+                    sent[home] += expert != prefetched
                     received[rank] += expert != prefetched
         totals.batches[index] += 1
-        totals.imbalance_before[index] += max(before) / (sum(load) / ranks)
-        totals.imbalance_planned[index] += max(planned) / (sum(load) / ranks)
-        totals.busiest_before[index] += max(before)
-        totals.busiest_planned[index] += max(planned)
-        totals.left_alone[index] += not any(map(any, slot_quota))
+        totals.by_table[index] += not is_planned
+        totals.left_alone[index] += is_planned and not any(map(any, slot_quota))
         totals.copies[index] += sum(received)
-        totals.rounds[index] += max(*sent, *received)
+        totals.rounds[index] += (rounds := max(*sent, *received))
         totals.expert_load[index] += load
-        totals.rank_before[index] += before
-        totals.rank_planned[index] += planned
-        domains = self.setup.domains
-        totals.imbalance_between[index] += max(map(sum, np.split(np.array(before), domains))) / (sum(load) / domains)
-        expert, pairs = (np.reshape(each, (ranks, -1)) for each in (range(len(load)), kept))
-        return np.hstack([expert, slot_expert]), np.hstack([pairs, slot_quota]), resident, before, max(*sent, *received)
+        for stage, by_rank in zip(STAGES, (before, by_layout, planned), strict=True):
+            by_domain = [sum(each) for each in np.split(np.array(by_rank), self.setup.domains)]
+            getattr(totals, f"imbalance_{stage}")[index] += max(by_rank) / np.mean(by_rank)
+            getattr(totals, f"between_{stage}")[index] += max(by_domain) / np.mean(by_domain)
+            getattr(totals, f"rank_{stage}")[index] += by_rank
+        overhead = self.setup.copy_cost * rounds + self.setup.plan_cost * is_planned
+        totals.times[index] += (times := np.array([max(before), max(by_layout), max(planned) + overhead], float))
+        expert, pairs = np.hstack([standing, slot_expert]), np.hstack([kept, slot_quota])
+        return expert, pairs, resident, before, by_layout, rounds, is_planned, times
+
+    def _split(self, index, load):
+        """Each standing row's load, `[ranks][standing]`: an even part of its expert's."""
+        experts, left, rows = self.layout[index].ravel().tolist(), list(load), []
+        for position, expert in enumerate(experts):
+            rows.append(left[expert] // experts[position:].count(expert) if expert >= 0 else 0)
+            left[expert] -= rows[-1]
+        return np.reshape(rows, self.layout[index].shape).tolist()
+
+
+def rearranged_engine(**settings):
+    """Two batches of 120 pairs on two ranks, whose busiest rank has 100 with no balancing.
+
+    Between them, expert 0 gets a second standing copy and experts 1 and 3 change places. The busiest rank then has:
+
+        batch    layout alone    in the end
+        0        100             60, by a plan and one exposed copy
+        1        70              70, by the table
+    """
+    settings = {"mover": "ultraep", "always_plans": False, "plan_cost": 6, "load_seconds": 1} | settings
+    engine = Engine(layers=(7,), experts=4, slots=1, redundant=2, **settings)
+    engine.add([[60, 40, 0, 20]], [[[-1], [0]]], [[[0], [40]]])
+    engine.rearrange([[[0, 3, -1], [2, 1, 0]]], (1.7, 1.2))
+    engine.add([[60, 40, 0, 20]], by_table=(7,) if engine.setup.mode == "ultraep" else ())
+    engine.skip(30, before=[[90, 30]], served=[[54, 66]])
+    return engine
