@@ -14,11 +14,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Ranks stay uneven after balancing.
-          description: See /ultraep. Between domains, use a placement; within them, more slots or larger batches.
+          description: See /ultraep. Between domains, use redundant experts or other homes; within them, more slots or larger batches.
 
       - alert: UltraEPWouldPay
         expr: |
-          model:ultraep_imbalance:mean10m{stage="before"}
+          model:ultraep_imbalance:mean10m{stage="after"}
           / ignoring (stage) model:ultraep_imbalance:mean10m{stage="planned"} > 1.1
           and on (instance, model_name) vllm:ultraep_config_info{mode="observe"}
         for: 15m
@@ -34,8 +34,8 @@ groups:
         for: 30m
         labels: {severity: info}
         annotations:
-          summary: The server is busy, but no batch is large enough to balance.
-          description: Expected on a decode-only server. Otherwise raise --max-num-batched-tokens or lower min_tokens.
+          summary: The server is busy, but no batch is large enough for a plan.
+          description: Only the layout balances these batches, as on a decode-only server. Otherwise raise --max-num-batched-tokens.
 
       - alert: UltraEPCountersStale
         expr: time() - vllm:ultraep_snapshot_timestamp_seconds > 120

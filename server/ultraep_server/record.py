@@ -29,8 +29,7 @@ class Record:
         added, small = report.totals - earlier.totals, small_figures(report.small, earlier.small)
         if added.batches.any():
             new = figures(self.setup, added).model_dump(include=set(Point.model_fields))
-            first_batch = report.first + len(report.batches) - new["batches"]
-            self.points.append(Point(time=time.time(), first_batch=first_batch, **new))
+            self.points.append(Point(time=time.time(), first_batch=int(earlier.totals.batches.max()), **new))
         has_moved = (report.layout != earlier.layout).any() or report.rearrangements != earlier.rearrangements
         if self.recent.extend(report) or added.batches.any() or has_moved:
             self.revision += 1

@@ -242,6 +242,7 @@ class Point(Reply):
     time: float
     """Unix time of the reading."""
     first_batch: int
+    """The number of the first of them."""
     batches: int
     imbalance_before: float
     imbalance_layout: float

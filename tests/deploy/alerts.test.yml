@@ -18,6 +18,11 @@ tests:
       - {series: 'vllm:ultraep_imbalance_ratio_total{model_name="watched",layer="0",stage="before"}', values: 0+15x60}
       - {series: 'vllm:ultraep_imbalance_ratio_total{model_name="watched",layer="0",stage="after"}', values: 0+15x60}
       - {series: 'vllm:ultraep_imbalance_ratio_total{model_name="watched",layer="0",stage="planned"}', values: 0+10x60}
+      - {series: 'vllm:ultraep_config_info{model_name="even by EPLB",mode="observe"}', values: 1x60}
+      - {series: 'vllm:ultraep_plans_total{model_name="even by EPLB",layer="0"}', values: 0+10x60}
+      - {series: 'vllm:ultraep_imbalance_ratio_total{model_name="even by EPLB",layer="0",stage="before"}', values: 0+15x60}
+      - {series: 'vllm:ultraep_imbalance_ratio_total{model_name="even by EPLB",layer="0",stage="after"}', values: 0+10x60}
+      - {series: 'vllm:ultraep_imbalance_ratio_total{model_name="even by EPLB",layer="0",stage="planned"}', values: 0+10x60}
     alert_rule_test:
       - {eval_time: 10m, alertname: UltraEPStillUneven}
       - eval_time: 30m
@@ -26,7 +31,7 @@ tests:
           - exp_labels: {severity: warning, model_name: uneven, stage: after}
             exp_annotations:
               summary: Ranks stay uneven after balancing.
-              description: See /ultraep. Between domains, use a placement; within them, more slots or larger batches.
+              description: See /ultraep. Between domains, use redundant experts or other homes; within them, more slots or larger batches.
       - eval_time: 30m
         alertname: UltraEPWouldPay
         exp_alerts:
@@ -50,8 +55,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: info, model_name: small}
             exp_annotations:
-              summary: The server is busy, but no batch is large enough to balance.
-              description: Expected on a decode-only server. Otherwise raise --max-num-batched-tokens or lower min_tokens.
+              summary: The server is busy, but no batch is large enough for a plan.
+              description: Only the layout balances these batches, as on a decode-only server. Otherwise raise --max-num-batched-tokens.
       - eval_time: 10m
         alertname: UltraEPCountersStale
         exp_alerts:

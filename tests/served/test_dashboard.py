@@ -6,11 +6,10 @@ import subprocess
 import sys
 
 import httpx
-import pytest
 from playwright.sync_api import expect
 
 from tests.server.engine import HOSTILE_NAME
-from tests.server.harness import chromium, open_page, program, wait_until
+from tests.server.harness import chromium, open_page, prometheus, wait_until
 from tests.support.server import ROOT, free_port
 from tests.support.serving import balanced, tiny
 
@@ -54,44 +53,10 @@ def test_an_operator_watches_through_a_restart():
             assert send_and_compare(page, 1) == 1
 
 
-@pytest.fixture
-def prometheus(tmp_path):
-    """Starts a Prometheus that scrapes a port, with our rules, and returns a function that queries it."""
-    executable, port, started = program("prometheus"), free_port(), []
-
-    def query(expression):
-        try:
-            reply = httpx.get(f"http://127.0.0.1:{port}/api/v1/query", params={"query": expression}, trust_env=False)
-        except httpx.TransportError:
-            return []
-        results = reply.json()["data"]["result"] if reply.is_success else []
-        return [float(result["value"][1]) for result in results if result["value"][1] != "NaN"]
-
-    def start(target):
-        config = (ROOT / "deploy/prometheus/prometheus.yml").read_text().replace("15s", "1s")
-        config = config.replace("vllm:8000", f"127.0.0.1:{target}").replace(
-            "alerts", f"{ROOT}/deploy/prometheus/alerts"
-        )
-        (tmp_path / "config.yml").write_text(config)
-        command = [
-            executable,
-            "--config.file=config.yml",
-            "--storage.tsdb.path=.",
-            f"--web.listen-address=127.0.0.1:{port}",
-        ]
-        started.append(subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL))
-        return query
-
-    yield start
-    for process in started:
-        process.kill()
-        process.wait()
-
-
-def test_prometheus_has_data_for_every_grafana_query(prometheus):
+def test_prometheus_scrapes_a_real_server(tmp_path):
     """With two API servers and two data-parallel ranks, which must not count anything twice."""
-    with balanced(tiny().path, "-dp", 2, "--served-model-name", HOSTILE_NAME) as server:
-        query = prometheus(server.port)
+    flags = "-dp", 2, "--served-model-name", HOSTILE_NAME
+    with balanced(tiny().path, *flags) as server, prometheus(server.port, tmp_path) as query:
         wait_until(lambda: query("vllm:ultraep_batches_total") == [0], 60)
         assert demo("--url", server.url, "--prompts", 4, "--tokens", 300).returncode == 0
         wait_until(lambda: query("vllm:ultraep_batches_total") == [4])
@@ -99,10 +64,6 @@ def test_prometheus_has_data_for_every_grafana_query(prometheus):
         assert query(f"vllm:ultraep_config_info{{model_name={json.dumps(HOSTILE_NAME)}}}") == [1]
         wait_until(lambda: query('model:ultraep_imbalance:mean10m{stage="before"} > 1.1'))
 
-        panels = json.loads((ROOT / "deploy/grafana/dashboard.json").read_text())["panels"]
-        for target in (target for panel in panels for target in panel["targets"]):
-            expression = target["expr"].replace("$model", "(?s).*").replace("$__rate_interval", "5m")
-            assert query(expression), expression
         exported = httpx.get(f"{server.url}/metrics", trust_env=False).text
         alerts = (ROOT / "deploy/prometheus/alerts.yml").read_text()
         assert all(name in exported for name in re.findall(r"vllm:ultraep_\w+", alerts))

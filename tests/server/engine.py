@@ -61,15 +61,15 @@ class Engine:
         empty = np.full((len(self.setup.layers), self.setup.ranks, self.setup.slots), -1)
         given = zip((load, slot_expert, slot_quota, resident), (None, empty, empty * 0, empty), strict=True)
         tables = [np.array(default if table is None else table, np.int32) for table, default in given]
-        self.totals = copy.deepcopy(self.totals)
+        totals = copy.deepcopy(self.totals)  # a server's thread may be reading the old ones
         layers = [
-            self._count(index, *(table[index].tolist() for table in tables), is_planned=layer not in by_table)
+            self._count(totals, index, *(table[index].tolist() for table in tables), is_planned=layer not in by_table)
             for index, layer in enumerate(self.setup.layers)
         ]
         batch = Batches(*(np.array([column]) for column in zip(*layers, strict=True)))
         self.described = [*self.described, batch][-self.keep :]
         self.kept = [*self.kept, tables][-self.keep :]
-        self.count += 1
+        self.count, self.totals = self.count + 1, totals
 
     def report(self, since=0):
         first, (_, ranks, standing) = max(since, self.count - len(self.kept)), self.layout.shape
@@ -112,8 +112,8 @@ class Engine:
                     rank_load[rank] += quota
         return slot_expert, slot_quota
 
-    def _count(self, index, load, slot_expert, slot_quota, resident, is_planned):
-        ranks, totals, standing = self.setup.ranks, self.totals, self.layout[index].tolist()
+    def _count(self, totals, index, load, slot_expert, slot_quota, resident, is_planned):
+        ranks, standing = self.setup.ranks, self.layout[index].tolist()
         before, sent, received = [0] * ranks, [0] * ranks, [0] * ranks
         for expert, pairs in enumerate(load):
             before[self.home[expert]] += pairs

@@ -5,9 +5,12 @@ import contextlib
 import os
 import shutil
 import socket
+import subprocess
 import threading
 import time
+from pathlib import Path
 
+import httpx
 import pytest
 import uvicorn
 from fastapi import FastAPI
@@ -15,6 +18,7 @@ from fastapi.responses import JSONResponse
 
 from ultraep_server import Monitor, attach
 
+DEPLOY = Path(__file__).parents[2] / "deploy"
 QUIET_BROWSER = ["--disable-background-networking", "--disable-component-update", "--disable-gpu", "--disable-quic"]
 
 
@@ -44,6 +48,31 @@ def chromium():
         playwright.chromium.launch(executable_path=path, args=QUIET_BROWSER) as browser,
     ):
         yield browser
+
+
+@contextlib.contextmanager
+def prometheus(target, folder):
+    """A Prometheus that scrapes the port `target`, with our rules. Gives a function that queries it."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+
+    def query(expression):
+        try:
+            reply = httpx.get(f"http://{address}/api/v1/query", params={"query": expression}, trust_env=False)
+        except httpx.TransportError:
+            return []
+        results = reply.json()["data"]["result"] if reply.is_success else []
+        return [float(result["value"][1]) for result in results if result["value"][1] != "NaN"]
+
+    config = (DEPLOY / "prometheus/prometheus.yml").read_text().replace("15s", "1s")
+    config = config.replace("vllm:8000", f"127.0.0.1:{target}").replace("alerts", f"{DEPLOY}/prometheus/alerts")
+    (folder / "config.yml").write_text(config)
+    command = [program("prometheus"), "--config.file=config.yml", f"--web.listen-address={address}"]
+    with subprocess.Popen([*command, "--storage.tsdb.path=."], cwd=folder, stderr=subprocess.DEVNULL) as process:
+        try:
+            yield query
+        finally:
+            process.kill()
 
 
 def make_app(engine, *, root_path="", key=None, advise=None):

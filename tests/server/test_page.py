@@ -2,10 +2,11 @@
 
 import json
 
+import httpx
 import pytest
 from playwright.sync_api import expect
 
-from tests.server.engine import LARGE, Engine
+from tests.server.engine import LARGE, Engine, rearranged_engine
 from tests.server.harness import Running, chromium, make_app, open_page
 from ultraep_server.schemas import PlacementAdvice
 
@@ -18,7 +19,7 @@ def browser():
 
 @pytest.mark.parametrize("width", [1400, 380])
 def test_a_large_model_fits_the_screen(browser, width):
-    engine = Engine(**LARGE, domains=8)
+    engine = Engine(**LARGE, domains=8, mover="ultraep")
     engine.step(2)
     with Running(make_app(engine)[0]) as server, open_page(browser, server.url, width) as page:
         expect(page.locator("#heat-after image")).to_be_visible()
@@ -55,21 +56,78 @@ def test_the_keyboard_changes_the_theme_and_the_layer(browser):
         expect(page.locator("#layer-title")).to_contain_text("3")
 
 
+def advice_that_pays(loads, report):
+    return PlacementAdvice(
+        batches=len(loads),
+        modelled_imbalance_present=1.4,
+        modelled_imbalance_proposed=1.05,
+        pays=True,
+        placement={"home": [[len(loads)]]},
+    )
+
+
 def test_a_placement_that_pays_is_offered(browser):
     engine = Engine()
     engine.step(8)
-    app, _ = make_app(
-        engine,
-        advise=lambda loads, report: PlacementAdvice(
-            batches=len(loads),
-            modelled_imbalance_present=1.4,
-            modelled_imbalance_proposed=1.05,
-            pays=True,
-            placement={"home": [[len(loads)]]},
-        ),
-    )
-    with Running(app) as server, open_page(browser, server.url) as page:
+    with Running(make_app(engine, advise=advice_that_pays)[0]) as server, open_page(browser, server.url) as page:
+        expect(page.locator("#imbalance-after")).to_be_visible()
+        expect(page.locator(".with-layout:visible")).to_have_count(0)
         expect(page.locator("#placement-text")).to_contain_text("from 1.400 to 1.050 (modelled)")
         with page.expect_download() as download:
             page.click("#placement-download")
         assert json.loads(download.value.path().read_text()) == {"home": [[8]]}
+
+
+def test_a_server_that_moves_its_experts_offers_no_placement(browser):
+    engine, asked = Engine(mover="ultraep"), []
+    engine.step(8)
+    with Running(make_app(engine, advise=advice_that_pays)[0]) as server, open_page(browser, server.url) as page:
+        page.on("request", lambda request: asked.append(request.url))
+        expect(page.locator("#mover")).to_contain_text("needs no placement file")
+        engine.step()
+        expect(page.locator("#batches")).to_have_text("9")
+        expect(page.locator("#placement")).to_be_hidden()
+        assert httpx.get(f"{server.url}/v1/ultraep/placement", trust_env=False).json()["mover"] == "ultraep"
+    assert not [url for url in asked if url.endswith("/placement")]
+
+
+def test_the_gain_shows_in_two_steps_with_each_rearrangement(browser):
+    engine = rearranged_engine()
+    with Running(make_app(engine)[0]) as server, open_page(browser, server.url) as page:
+        expect(page.locator(".tiles .steps dd")).to_have_text(["1.667", "1.417", "1.083"])
+        expect(page.locator("#saved-parts")).to_have_text("15.0% by the layout, 15.0% per batch.")
+        expect(page.locator("#routes")).to_have_text("50% of layers by plan, 50% by table.")
+        expect(page.locator("#plan-note")).to_have_text("Batch 1, by table: 1.667 → 1.167 → 1.167")
+        expect(page.locator("#hot-experts tr").first).to_contain_text("ranks 0, 1")
+        expect(page.locator("#settings")).to_contain_text("moved by UltraEP, 2 redundant")
+        expect(page.locator("#heat-layout image")).to_be_visible()
+
+        engine.rearrange([[[1, 3, -1], [2, 1, 0]]], (1.3, 1.1))
+        expect(page.locator("#rearrangements td:last-child")).to_have_text(["1.300 → 1.100", "1.700 → 1.200"])
+        expect(page.locator("#hot-experts tr").first).to_contain_text("rank 1")
+        engine.add([[60, 40, 0, 20]])
+        expect(page.locator("#timeline .shapelayer path")).to_have_count(1)
+
+
+def test_a_server_that_only_decodes_shows_its_balance(browser):
+    engine = Engine(layers=(0,), mover="ultraep")
+    engine.skip(32, before=[[90, 30]], served=[[90, 30]])
+    with Running(make_app(engine)[0]) as server, open_page(browser, server.url, 380) as page:
+        expect(page.locator("#small-after")).to_have_text("1.500")
+        engine.skip(32, before=[[90, 30]], served=[[60, 60]])
+        expect(page.locator("#small-latest")).to_contain_text("1.500 → 1.000")
+        expect(page.locator("#small-after")).to_have_text("1.250")
+        expect(page.locator("#small-after")).to_be_visible()
+        expect(page.locator("#verdict")).to_be_hidden()
+
+
+@pytest.mark.parametrize(
+    ("settings", "verdict"),
+    [
+        ({"mode": "observe", "mover": "vllm"}, "Per-batch balancing would add 12.0%"),
+        ({"plan_cost": 86}, "It adds 10.0% to expert time"),
+    ],
+)
+def test_the_verdict_credits_plans_with_no_more_than_they_save(browser, settings, verdict):
+    with Running(make_app(rearranged_engine(**settings))[0]) as server, open_page(browser, server.url) as page:
+        expect(page.locator("#verdict")).to_contain_text(verdict)

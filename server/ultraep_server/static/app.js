@@ -5,6 +5,8 @@ import { byId, download, element, setText } from "./dom.js";
 import { showLayer, showPlan } from "./layer.js";
 import { showByLayer, showHeatMaps, showTimeline } from "./overview.js";
 import { watchPlacement } from "./placement.js";
+import { hasLayout } from "./stages.js";
+import { showRearrangements, showSmall } from "./standing.js";
 import { showFigures, showSetup } from "./summary.js";
 import { startTheme } from "./theme.js";
 
@@ -94,6 +96,7 @@ function draw() {
   const { stats, history, ranks, layer, plan } = shown;
   const isOn = Boolean(stats?.layers.length);
   const hasTraffic = isOn && stats.batches > 0;
+  const hasStanding = isOn && (stats.skipped_small > 0 || stats.rearranged > 0 || (hasTraffic && hasLayout(stats)));
   const asksForKey = connection === "locked" && byId("key-form").hidden;
   const visible = {
     problem: problem() !== "",
@@ -101,18 +104,23 @@ function draw() {
     mode: Boolean(stats),
     off: Boolean(stats) && !isOn,
     waiting: isOn && !hasTraffic,
-    live: hasTraffic,
+    live: hasTraffic || hasStanding,
+    standing: hasStanding,
     trace: hasTraffic,
     setup: isOn,
   };
   for (const [id, isVisible] of Object.entries(visible)) byId(id).hidden = !isVisible;
   if (asksForKey) byId("key").focus();
   byId("live").classList.toggle("stale", visible.problem);
+  byId("live").classList.toggle("no-prefill", !hasTraffic);
+  byId("live").classList.toggle("fixed-layout", isOn && !hasLayout(stats));
   byId("connection").dataset.state = connection;
   setText({ connection: CONNECTIONS[connection], problem: problem() });
 
   const needs = (name) => redrawAll || changed.has(name);
   if (stats && needs("stats")) showSetup(stats);
+  if (hasStanding && needs("stats")) showRearrangements(stats);
+  if (hasStanding && needs("stats")) showSmall(stats);
   if (hasTraffic) {
     if (needs("stats")) showFigures(stats);
     if (needs("stats")) listLayers(stats);
@@ -121,7 +129,7 @@ function draw() {
     if (needs("layer")) showByLayer(stats, layer.layer, chooseLayer);
     if (needs("layer") || needs("ranks")) showHeatMaps(stats, ranks, layer.layer, chooseLayer);
     if (needs("layer")) showLayer(stats, layer);
-    if (needs("plan")) showPlan(plan);
+    if (needs("plan")) showPlan(stats, plan);
   }
   // An update that is only half here keeps its marks for the next drawing.
   for (const name of changed) if (arriving[name] === shown[name]) changed.delete(name);

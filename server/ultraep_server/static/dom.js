@@ -15,6 +15,13 @@ export function element(tag, properties, ...children) {
   return node;
 }
 
+/** Each cell is text, a node, or a list of those. A table with no rows says `whenEmpty`. */
+export function fillTable(id, rows, whenEmpty) {
+  const row = (cells) => element("tr", {}, ...cells.map((cell) => element("td", {}, ...[cell].flat())));
+  const colSpan = byId(id).parentElement.rows[0].cells.length;
+  byId(id).replaceChildren(...(rows.length ? rows.map(row) : [element("tr", {}, element("td", { colSpan }, whenEmpty))]));
+}
+
 export function download(blob, name) {
   const href = URL.createObjectURL(blob);
   element("a", { href, download: name }).click();

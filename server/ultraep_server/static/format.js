@@ -1,9 +1,16 @@
 export const count = (value) => value.toLocaleString("en-US");
 export const ratio = (value) => value.toFixed(3);
-export const percent = (part, whole, digits = 1) => `${(whole ? (100 * part) / whole : 0).toFixed(digits)}%`;
+export const steps = (...ratios) => ratios.map(ratio).join(" → ");
 export const counted = (value, one, many = `${one}s`) => `${count(value)} ${value === 1 ? one : many}`;
 export const clock = (unixTime) => new Date(unixTime * 1000).toLocaleTimeString("en-GB");
+export const moment = (unixTime) =>
+  `${new Date(unixTime * 1000).toLocaleDateString("en-GB", { day: "numeric", month: "short" })} ${clock(unixTime)}`;
 export const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
+
+export function percent(part, whole, digits = 1) {
+  const format = { minimumFractionDigits: digits, maximumFractionDigits: digits, signDisplay: "negative" };
+  return (whole ? part / whole : 0).toLocaleString("en-US", { style: "percent", ...format });
+}
 
 export function overMean(values) {
   const average = mean(values);

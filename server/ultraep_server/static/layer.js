@@ -1,56 +1,66 @@
-// The chosen layer: its ranks, its experts and its latest plan.
+// The chosen layer: its ranks, its experts and its latest batch.
 
-import { byId, element, setText } from "./dom.js";
-import { count, counted, mean, overMean, percent, ratio } from "./format.js";
+import { element, fillTable, setText } from "./dom.js";
+import { count, counted, mean, overMean, percent, steps } from "./format.js";
 import { plot, wholeNumbers } from "./plot.js";
-import { afterName } from "./summary.js";
+import { imbalances, stages } from "./stages.js";
 import { colours } from "./theme.js";
 
 const BAR_PIXELS = 90;
 const RANKS_NAMED = 3;
 
-const row = (...cells) => element("tr", {}, ...cells.map((cell) => element("td", {}, ...[cell].flat())));
 const bar = (x, y, color, more) => ({ type: "bar", x, y, marker: { color }, hoverinfo: "skip", ...more });
 const timesMean = { ticksuffix: "×", rangemode: "tozero" };
 const meanLine = () => [
   { type: "line", xref: "paper", x0: 0, x1: 1, y0: 1, y1: 1, line: { color: colours.muted, width: 1, dash: "dot" } },
 ];
 
+function rankList(ranks) {
+  const more = ranks.length > RANKS_NAMED ? ` +${ranks.length - RANKS_NAMED}` : "";
+  const named = `${ranks.length > 1 ? "ranks" : "rank"} ${ranks.slice(0, RANKS_NAMED).join(", ")}${more}`;
+  return ranks.length ? element("span", { title: ranks.join(", ") }, named) : "–";
+}
+
 export function showLayer(stats, loads) {
   const figures = stats.layers.find((layer) => layer.layer === loads.layer);
   setText({
     "layer-title": `Layer ${loads.layer}`,
     "layer-note":
-      `Imbalance ${ratio(figures.imbalance_before)} before, ${ratio(figures.imbalance_planned)} ` +
-      `${afterName(stats).toLowerCase()}.${stats.mode === "observe" ? " Below is what balancing would do." : ""}`,
+      `Imbalance: ${imbalances(stats, figures).join(", ").toLowerCase()}.` +
+      (stats.mode === "observe" ? " Below is what balancing would do." : ""),
   });
-  showRanks(loads);
+  showRanks(stats, loads);
   showExperts(loads);
   showHotExperts(loads);
 }
 
-function showRanks({ rank_before: before, rank_home: home, rank_borrowed: borrowed }) {
+function showRanks(stats, loads) {
+  const { rank_before: before, rank_home: home, rank_borrowed: borrowed } = loads;
+  const earlier = stages(stats).slice(0, -1);
   const ranks = before.map((_, rank) => rank);
   const share = (loads) => loads.map((load) => load / (mean(before) || 1));
   const width = ranks.length > 4 ? 0.75 : 0.5;
-  const hovertext = ranks.map(
-    (rank) =>
-      `<b>Rank ${rank}</b>, in pairs<br>Before ${count(before[rank])}<br>` +
-      `Home ${count(home[rank])}<br>Borrowed ${count(borrowed[rank])}`,
+  const hovertext = ranks.map((rank) =>
+    [
+      `<b>Rank ${rank}</b>, in pairs`,
+      ...earlier.map(({ field, name }) => `${name} ${count(loads[`rank_${field}`][rank])}`),
+      `Standing ${count(home[rank])}`,
+      `On replicas ${count(borrowed[rank])}`,
+    ].join("<br>"),
   );
-  const levels = {
+  const levels = earlier.map(({ field, colour }) => ({
     x: ranks.flatMap((rank) => [rank - 0.58 * width, rank + 0.58 * width, null]),
-    y: share(before).flatMap((level) => [level, level, null]),
+    y: share(loads[`rank_${field}`]).flatMap((level) => [level, level, null]),
     mode: "lines",
-    line: { color: colours.before, width: 2.5 },
+    line: { color: colours[colour], width: 2.5 },
     hoverinfo: "skip",
-  };
+  }));
   const bars = [
     bar(ranks, share(home), colours.home, { width }),
     bar(ranks, share(borrowed), colours.after, { width, hovertext, hoverinfo: "text" }),
   ];
-  plot("by-rank", [...bars, levels], {
-    description: `Load by rank. Before balancing, rank ${before.indexOf(Math.max(...before))} is the busiest.`,
+  plot("by-rank", [...bars, ...levels], {
+    description: `Load by rank. With no balancing, rank ${before.indexOf(Math.max(...before))} is the busiest.`,
     x: { ...wholeNumbers("Rank", ranks, 16), type: "linear", range: [-0.6, ranks.length - 0.4] },
     y: timesMean,
     barmode: "stack",
@@ -58,12 +68,12 @@ function showRanks({ rank_before: before, rank_home: home, rank_borrowed: borrow
   });
 }
 
-function showExperts({ expert_load: load, expert_shed: shed, expert_home: home }) {
+function showExperts({ expert_load: load, expert_shed: shed, expert_standing: standing }) {
   const experts = load.map((_, expert) => expert);
   const average = mean(load) || 1;
   const hovertext = experts.map(
     (expert) =>
-      `<b>Expert ${expert}</b>, home rank ${home[expert]}<br>${counted(load[expert], "pair")}<br>` +
+      `<b>Expert ${expert}</b>, on ${rankList(standing[expert]).textContent}<br>${counted(load[expert], "pair")}<br>` +
       `${percent(shed[expert], load[expert])} on replicas`,
   );
   const bars = [
@@ -80,31 +90,29 @@ function showExperts({ expert_load: load, expert_shed: shed, expert_home: home }
   });
 }
 
-function showHotExperts({ hot_experts: hot, expert_load: load }) {
+function showHotExperts({ hot_experts: hot, expert_load: load, expert_standing: standing }) {
   const shares = overMean(load);
-  const rows = hot.map(({ expert, home, load, shed, replicas }) => {
+  const rows = hot.map(({ expert, load, shed, replicas }) => {
     const moved = element("i", { style: `width: ${percent(shed, load)}` });
     const size = element("span", { className: "bar", style: `width: ${(BAR_PIXELS * load) / hot[0].load}px` }, moved);
-    const ranks = replicas.map((replica) => replica.rank);
-    const more = ranks.length > RANKS_NAMED ? ` +${ranks.length - RANKS_NAMED}` : "";
-    const named = `${ranks.length > 1 ? "ranks" : "rank"} ${ranks.slice(0, RANKS_NAMED).join(", ")}${more}`;
-    const where = ranks.length ? element("span", { title: ranks.join(", ") }, named) : "–";
-    return row(expert, `rank ${home}`, [shares[expert].toFixed(2), size], percent(shed, load, 0), where);
+    const where = rankList(replicas.map((replica) => replica.rank));
+    return [expert, rankList(standing[expert]), [shares[expert].toFixed(2), size], percent(shed, load, 0), where];
   });
-  byId("hot-experts").replaceChildren(...rows);
+  fillTable("hot-experts", rows, "This layer has had no load.");
 }
 
-export function showPlan(plan) {
+export function showPlan(stats, plan) {
   const used = (plan?.replicas ?? []).filter((replica) => replica.quota).sort((left, right) => right.quota - left.quota);
-  const rows = used.map(({ expert, home, rank, slot, quota, prefetched }) =>
-    row(expert, `rank ${home}`, `rank ${rank}, slot ${slot}`, count(quota), prefetched ? "ahead" : "after routing"),
-  );
-  const reason = plan ? "No copy would have paid, so every expert kept its load." : "No plan has arrived yet.";
-  byId("plan").replaceChildren(...(rows.length ? rows : [element("tr", {}, element("td", { colSpan: 5 }, reason))]));
-  const peak = (loads) => ratio(Math.max(...overMean(loads)));
-  setText({
-    "plan-note": plan
-      ? `Batch ${count(plan.batch)}: ${peak(plan.rank_before)} → ${peak(plan.rank_planned)}${plan.applied ? "" : ", not applied"}`
-      : "",
-  });
+  const rows = used.map(({ expert, standing, rank, slot, quota, prefetched }) => [
+    expert,
+    rankList(standing),
+    `rank ${rank}, slot ${slot}`,
+    count(quota),
+    prefetched ? "ahead" : "after routing",
+  ]);
+  fillTable("plan", rows, plan ? "No copy would have paid, so the standing copies took all the load." : "None has arrived yet.");
+  if (!plan) return setText({ "plan-note": "" });
+  const peaks = stages(stats).map(({ field }) => Math.max(...overMean(plan[`rank_${field}`])));
+  const route = plan.by_table ? "by table" : plan.applied ? "by plan" : "plan not applied";
+  setText({ "plan-note": `Batch ${count(plan.batch)}, ${route}: ${steps(...peaks)}` });
 }

@@ -1,4 +1,4 @@
-// Says when other homes would pay, and offers the file that gives them.
+// Says when other homes would pay, and offers the file that gives them. A server that moves its own needs none.
 
 import { get } from "./api.js";
 import { byId, download, setText } from "./dom.js";
@@ -13,7 +13,7 @@ let advice = null;
 
 /** Call whenever the figures change. It asks the server seldom, but always once after the last change. */
 export function watchPlacement(stats) {
-  if (stats.window === "total" && stats.batches < FEWEST_BATCHES) return show(null);
+  if (stats.mover !== "none" || (stats.window === "total" && stats.batches < FEWEST_BATCHES)) return show(null);
   timer ??= setTimeout(ask, askedAt + ASK_EVERY_MS - performance.now());
 }
 
@@ -25,8 +25,8 @@ async function ask() {
 
 function show(latest) {
   advice = latest;
-  byId("placement").hidden = !advice?.pays;
-  if (!advice?.pays) return;
+  byId("placement").hidden = !advice?.pays || advice.mover !== "none";
+  if (byId("placement").hidden) return;
   setText({
     "placement-text":
       `Over the last ${counted(advice.batches, "batch", "batches")}, imbalance after balancing would fall from ` +

@@ -2,22 +2,22 @@
 
 import { hasKey, serverUrl } from "./api.js";
 import { byId, element, setText } from "./dom.js";
-import { bytes, count, counted, duration, percent, ratio } from "./format.js";
+import { bytes, count, counted, duration, percent, ratio, steps } from "./format.js";
+import { afterName, hasLayout } from "./stages.js";
 
 const EVEN_ENOUGH = 1.05;
+const NO_LOSS = 0.005; // a smaller share of the time is within the model's error
 const MARKS = { good: "✓", note: "i", warning: "!" };
-
-export const afterName = (stats) => (stats.mode === "observe" ? "If balanced" : "After");
+const MOVERS = { ultraep: "moved by UltraEP", vllm: "moved by vLLM's EPLB", none: "fixed" };
 
 export function showSetup(stats) {
   document.title = `UltraEP · ${stats.model}`;
   byId("model").title = stats.model;
-  const skipped = stats.skipped_small ? ` ${counted(stats.skipped_small, "smaller batch", "smaller batches")} so far.` : "";
   setText({
     model: stats.model,
     mode: stats.mode,
     "waiting-reason":
-      `Only batches of ${count(stats.min_tokens)} tokens or more are planned.${skipped} ` +
+      `Only batches of ${count(stats.min_tokens)} tokens or more can be planned. ` +
       "Send a long prompt, or run this to see the charts move:",
     "demo-command": `${hasKey() ? "VLLM_API_KEY=… " : ""}ultraep demo --url ${serverUrl.href.slice(0, -1)}`,
   });
@@ -26,9 +26,10 @@ export function showSetup(stats) {
   const settings = [
     ["Ranks", `${stats.ranks} on ${stats.device}, ${counted(stats.domains, "domain")}`],
     ["Experts", `${stats.experts}, top-${stats.top_k}, ${bytes(stats.expert_bytes)} each`],
+    ["Layout", MOVERS[stats.mover] + (stats.redundant ? `, ${count(stats.redundant)} redundant` : "")],
     ["Slots per rank", count(stats.slots), origin("slots", "chosen")],
     ["Copy cost", counted(stats.copy_cost, "pair"), origin("copy_cost", "measured")],
-    ["Smallest batch", counted(stats.min_tokens, "token"), origin("min_tokens", "chosen")],
+    ["Smallest planned batch", counted(stats.min_tokens, "token"), origin("min_tokens", "chosen")],
     ["Prefetch", stats.prefetch ? "on" : "off", origin("prefetch", "default")],
   ];
   byId("settings").replaceChildren(
@@ -38,61 +39,71 @@ export function showSetup(stats) {
 
 export function showFigures(stats) {
   const observing = stats.mode === "observe";
-  const plans = stats.layers.reduce((sum, layer) => sum + layer.batches, 0);
-  const saved = percent(stats.modelled_planned_saved_seconds, stats.modelled_expert_seconds);
-  const [tone, title, text] = verdict(stats, saved, plans);
+  const share = (seconds) => percent(seconds, stats.modelled_expert_seconds);
+  const { modelled_planned_saved_seconds: saved, modelled_layout_saved_seconds: byLayout } = stats;
+  const routed = stats.by_plan + stats.by_table;
+  const [tone, title, text] = observing ? observed(stats, share(byLayout), share(saved - byLayout)) : verdict(stats);
   const copies = counted(stats.planned_copies, "copy", "copies");
   byId("verdict").dataset.tone = tone;
   setText({
     "verdict-mark": MARKS[tone],
     "verdict-title": title,
     "verdict-text": text,
-    "imbalance-label": observing ? "Imbalance, now → if balanced" : "Imbalance, before → after",
     "imbalance-before": ratio(stats.imbalance_before),
+    "imbalance-layout": ratio(stats.imbalance_layout),
     "imbalance-after": ratio(stats.imbalance_planned),
     "imbalance-note":
       stats.domains > 1
-        ? `${ratio(stats.imbalance_between_domains)} between domains; within them, ` +
-          `${ratio(stats.imbalance_within_before)} → ${ratio(stats.imbalance_within_planned)}.`
+        ? `${steps(stats.imbalance_between_domains_before, stats.imbalance_between_domains_planned)} between domains, ` +
+          `${steps(stats.imbalance_within_before, stats.imbalance_within_planned)} within.`
         : "Busiest rank over the mean. 1 is perfect.",
-    "saved-label": observing ? "Balancing would save (modelled)" : "Expert time saved (modelled)",
-    saved,
-    "saved-note":
-      `${duration(stats.modelled_planned_saved_seconds)} of ${duration(stats.modelled_expert_seconds)} ` +
-      "of expert time, net of copies.",
+    "saved-label": observing ? "Time saved if balanced (modelled)" : "Expert time saved (modelled)",
+    saved: share(saved),
+    "saved-parts": `${share(byLayout)} by the layout, ${share(saved - byLayout)} per batch.`,
+    "saved-note": `${duration(saved)} of ${duration(stats.modelled_expert_seconds)}, net of plans and copies.`,
     "streamed-label": observing ? "Balancing would stream" : "Weights streamed",
     streamed: bytes(stats.planned_bytes),
     "streamed-note": observing
-      ? `${copies}. None was made.`
-      : `${copies}, ${percent(stats.prefetched_copies, stats.copies, 0)} of them prefetched.`,
+      ? `${copies} into slots. None was made.`
+      : `${copies} into slots, ${percent(stats.prefetched_copies, stats.copies, 0)} of them prefetched.`,
     batches: count(stats.batches),
-    skipped:
-      `${count(stats.skipped_small)} skipped${stats.window === "total" ? "" : " since start"}: ` +
-      `under ${counted(stats.min_tokens, "token")}.`,
-    "left-alone": `${percent(stats.left_alone, plans, 0)} of layers left alone: no copy paid.`,
+    routes: `${percent(stats.by_plan, routed, 0)} of layers by plan, ${percent(stats.by_table, routed, 0)} by table.`,
+    "left-alone": stats.by_plan ? `${percent(stats.left_alone, stats.by_plan, 0)} of plans used no replica.` : "",
   });
   for (const label of document.querySelectorAll(".after-name")) label.textContent = afterName(stats);
   showWorstLayer(stats, tone === "warning");
 }
 
-function verdict(stats, saved, plans) {
+function observed(stats, byLayout, perBatch) {
+  return hasLayout(stats)
+    ? ["note", `Per-batch balancing would add ${perBatch}`, `Observing only. The layout saves ${byLayout} of expert time (modelled).`]
+    : ["note", `Balancing would save ${perBatch} of expert time`, "Observing only: nothing moves. The saving is modelled."];
+}
+
+function verdict(stats) {
   const { imbalance_before: before, imbalance_after: after } = stats;
-  if (stats.mode === "observe") {
-    return ["note", `Balancing would save ${saved} of expert time`, "Observing only: nothing moves. The saving is modelled."];
+  const { modelled_saved_seconds: saved, modelled_expert_seconds: whole } = stats;
+  if (saved < -NO_LOSS * whole) {
+    const cure = stats.always_plans ? " With min_tokens unset, a layer is planned only where that pays." : "";
+    return ["warning", "Balancing costs more than it saves", `It adds ${percent(-saved, whole)} to expert time (modelled).${cure}`];
   }
-  if (stats.left_alone === plans && before <= EVEN_ENOUGH) {
-    return ["good", "The load is already even", "No copy would pay, so none of it moves."];
-  }
-  if (after <= EVEN_ENOUGH) return ["good", "Balancing is working", `It saves ${saved} of expert time (modelled).`];
-  if (stats.imbalance_within_after <= EVEN_ENOUGH && stats.domains > 1) {
-    return ["warning", "Domains are uneven", `It saves ${saved} (modelled). Only other homes can even out the rest.`];
-  }
-  if (stats.left_alone > plans / 2) {
-    return ["warning", "Copies rarely pay at this batch size", "Larger batches gain more: see --max-num-batched-tokens."];
-  }
-  const advice = `It saves ${saved} of expert time (modelled). More slots or larger batches may even out the rest.`;
+  const gain = `It saves ${percent(saved, whole)} of expert time (modelled).`;
   const removedMost = after - 1 < (before - 1) / 3;
-  return removedMost ? ["good", "Balancing is working", advice] : ["warning", "The load is still uneven", advice];
+  if (before <= EVEN_ENOUGH && !stats.copies) return ["good", "The load is already even", "No copy into a slot would pay."];
+  if (after <= EVEN_ENOUGH) return ["good", "Balancing is working", gain];
+  if (stats.mover === "ultraep" && !stats.rearranged && !removedMost) {
+    return ["note", "The layout has not moved yet", `${gain} Experts move once the history shows that it pays.`];
+  }
+  if (stats.imbalance_within_after <= EVEN_ENOUGH && stats.domains > 1) {
+    const cure = stats.mover === "none" ? "Only other homes can" : "Redundant experts (--eplb-config) can";
+    return ["warning", "Domains are uneven", `${gain} ${cure} even out the rest.`];
+  }
+  const advice = `${gain} More slots or larger batches may even out the rest.`;
+  if (removedMost) return ["good", "Balancing is working", advice];
+  if (stats.left_alone + stats.by_table > (stats.by_plan + stats.by_table) / 2) {
+    return ["warning", "Plans rarely pay at this batch size", `${gain} Larger batches gain more: see --max-num-batched-tokens.`];
+  }
+  return ["warning", "The load is still uneven", advice];
 }
 
 function showWorstLayer(stats, byWhatIsLeft) {

@@ -1,7 +1,7 @@
 import { byId, element, setText } from "./dom.js";
 
 const THEME_ITEM = "ultraep-theme";
-const COLOURS = ["card", "border", "grid", "text", "muted", "before", "after", "home", "even"];
+const COLOURS = ["card", "border", "grid", "text", "muted", "before", "layout", "after", "home", "even"];
 const systemIsDark = matchMedia("(prefers-color-scheme: dark)");
 
 /** The style sheet's colours in the current theme, for the charts. */
