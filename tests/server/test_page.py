@@ -26,6 +26,8 @@ def test_a_large_model_fits_the_screen(browser, width):
         expect(page.locator("#layer option")).to_have_count(61)
         expect(page.locator("#imbalance-note")).to_contain_text("between domains")
         assert page.evaluate("document.documentElement.scrollWidth") <= width
+        spills = "cards => cards.filter(card => card.scrollWidth > card.clientWidth).map(card => card.innerText)"
+        assert page.locator(".card").evaluate_all(spills) == []
 
 
 def test_observing_shows_what_balancing_would_save(browser):
