@@ -16,6 +16,7 @@ from torch.multiprocessing.spawn import ProcessException, spawn
 from ultraep_kernels.stream import REPAIR_PROGRAMS, Bank, bind_stream
 from ultraep_vllm.hardware import MODELS, Model
 from ultraep_vllm.runtime.balancer import Observer
+from ultraep_vllm.runtime.calibration import calibrate_plan
 from ultraep_vllm.runtime.config import BalancerConfig
 from ultraep_vllm.runtime.domains import peer_access
 from ultraep_vllm.runtime.errors import BalancerError
@@ -129,20 +130,18 @@ def _link_speeds(store: ExpertStore, model: Model) -> list[tuple[float, int, int
 
 def _break_even(balancer: Observer, group: Group, name: str) -> Iterator[str]:
     recorder, model = balancer.router.recorder, MODELS[name]
-    ids = (torch.arange(_TOKENS * model.top_k, device=group.device) % recorder.map.experts).view(_TOKENS, -1)
-
-    def layer() -> None:
-        balancer.route_by_plan(0, ids)
-        balancer.release(0)
-
-    pair = recorder.tuning.costs.pair_seconds
-    costs = replace(recorder.tuning.costs, plan=max(group.gather(seconds(group, layer))) / pair)
+    calibrate_plan([balancer], group, partial(balancer.route_by_plan, 0), _TOKENS, is_captured=False)
+    costs, pair = recorder.tuning.costs, recorder.tuning.costs.pair_seconds
     yield (
         f"For {name}, measured: {costs.copy * pair * 1e6:,.0f} us a copy, {pair * 1e6:,.3f} us a pair, "
-        f"{costs.plan * pair * 1e6:,.0f} us of kernels a layer"
+        f"{costs.read * pair * 1e6:,.0f} us to read an expert, {costs.plan * pair * 1e6:,.0f} us a plan"
     )
+    if overlap := recorder.tuning.overlap:
+        yield f"Prefetch, measured: beside arithmetic, {overlap:.0%} of a copy's time is hidden"
+    else:
+        yield "Prefetch, measured: a copy takes turns with arithmetic here, so a server counts on no window"
     breaks_even = (costs.break_even(each - 1, group.size, model.experts, model.top_k) for each in _IMBALANCES)
-    sizes = (max(size, balancer.min_tokens) for size in breaks_even)
+    sizes = (max(size, recorder.tuning.min_tokens) for size in breaks_even)
     listed = ", ".join(f"{size:,} at imbalance {imbalance}" for size, imbalance in zip(sizes, _IMBALANCES, strict=True))
     yield f"Break-even batch in tokens over all ranks, modelled: {listed}"
 

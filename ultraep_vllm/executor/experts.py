@@ -81,6 +81,12 @@ class BalancedRoutedExperts(RoutedExperts):
         balancer.release(self._layer)
         return output
 
+    def plan_only(self, ids: torch.Tensor, weights: torch.Tensor) -> None:
+        """What a plan adds to a batch, its collectives included, for timing."""
+        if self._must_agree:
+            adopt_first_routing(ids, weights)
+        self._balancer.route_by_plan(self._layer, ids, None, sum_counts if self._is_spread else None)
+
     def _route_after_gather(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """After an all-gather every rank sees the whole batch, so the ranks need exchange no counts."""
         x, scale, counts, ids, weights = prepare(*args, **kwargs)

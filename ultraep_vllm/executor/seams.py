@@ -56,6 +56,10 @@ _TABLE = {
     f"{_MOE}.config:FusedMoEQuantConfig._a1": "likewise",
     f"{_MOE}.config:FusedMoEQuantConfig._a2": "likewise",
     f"{_MOE}.routed_experts:RoutedExperts._ensure_moe_quant_config_init": "to time a layer before its first batch",
+    # To time the window at start.
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner._dummy_run": "to run a made-up batch, in the CPU's runner too",
+    "vllm.compilation.cuda_graph:CUDAGraphWrapper.__call__": "to see where a compiled piece ends",
+    "vllm.compilation.breakable_cudagraph:BreakableCUDAGraphCapture.current": "to see where a segment would end",
     # In each batch.
     f"{_MOE}.routed_experts:RoutedExperts.forward_modular": "to send each pair to its home or a replica",
     f"{_MOE}.modular_kernel:FusedMoEPrepareAndFinalizeModular.prepare": "to do so after an all-gather",

@@ -9,7 +9,7 @@ from vllm.distributed import get_ep_group, get_tp_group
 from vllm.logger import init_logger
 from vllm.model_executor.models.utils import extract_layer_index
 
-from ultraep_vllm.executor import timing, weights
+from ultraep_vllm.executor import calibration, timing, weights
 from ultraep_vllm.executor.batch import batch_limits
 from ultraep_vllm.executor.choice import Choice
 from ultraep_vllm.executor.collectives import sum_counts
@@ -87,6 +87,8 @@ class WorkerBalancer:
         for number, layer in enumerate(loading.layers):
             layer.bind(self.banks, number)
         self._recorder = self.banks[0].router.recorder
+        if config.copy_cost is None:
+            calibration.measure_plan(vllm_config, loading.layers[0], self.banks, self._group)
         name = str(vllm_config.model_config.served_model_name)
         numbers = [extract_layer_index(layer.layer_name) for layer in loading.layers]
         self._setup = setup = self._recorder.setup(name, self._choice.mode, shape, numbers, config.overridden)
@@ -125,6 +127,10 @@ class WorkerBalancer:
         return result
 
     def warm_up_and_forget(self, warm_up: Callable[[], Any]) -> Any:
+        if self._choice.config.copy_cost is None:  # before the graphs are captured, as each keeps its route
+            calibration.measure_window(self._worker.model_runner, self.loading.layers, self.banks, self._group)
+            costs = self._recorder.tuning.costs
+            self._setup = replace(self._setup, window=costs.window, window_per_load=costs.window_per_load)
         result = warm_up()
         for balancer in self.banks:
             balancer.router.forget()

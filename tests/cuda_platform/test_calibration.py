@@ -1,0 +1,71 @@
+"""The window and a plan's time in vLLM's real GPU worker, where only the kernels named here move the clock."""
+
+import os
+
+import pytest
+import torch
+
+from tests.cuda_platform.test_worker import BREAKABLE, COMMON, FULL
+from tests.support.cuda_platform.models import TOP_K
+from tests.support.gpu.torch_cuda import enqueue
+from tests.support.gpu.torch_streams import spend
+from ultraep_vllm.patching import wrap
+from ultraep_vllm.runtime import calibration, tuning
+
+OVERLAP, ATTENTION_SECONDS_A_TOKEN, SUM_SECONDS, BROADCAST_SECONDS = 0.75, 2, 40, 7
+ALL_CAPTURED = ("-cc.prefill_cudagraph_capture_token_sizes", [256])
+
+
+def start(arguments, environment):
+    """The costs at each capture, and the setup."""
+    from vllm.distributed.device_communicators.cuda_communicator import CudaCommunicator
+    from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
+    from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
+
+    from tests.support.cuda_platform.engine import Engine
+    from ultraep_vllm.runtime.graphs import _watched
+
+    def takes(owner, name, seconds):
+        def timed(call, *args, **kwargs):
+            taken = seconds(*args)
+            enqueue(lambda: spend(taken))
+            return call(*args, **kwargs)
+
+        wrap(owner, name, timed)
+
+    os.environ.update(environment, VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS="0")
+    takes(TritonAttentionImpl, "forward", lambda impl, layer, query, *_: len(query) * ATTENTION_SECONDS_A_TOKEN)
+    takes(CudaCommunicator, "all_reduce", lambda *_: SUM_SECONDS)
+    takes(PyNcclCommunicator, "broadcast", lambda *_: BROADCAST_SECONDS)
+    gpu, captured = torch.device("cuda"), set()
+    tuning._overlap = lambda *_: OVERLAP
+    calibration.seconds = lambda group, work: tuning.seconds_once(gpu, work)
+    wrap(calibration.Gaps, "__init__", lambda init, gaps, device: init(gaps, gpu))
+
+    def note(begin, *args, **kwargs):
+        captured.update(balancer.router.recorder.tuning.costs for balancer in _watched)
+        begin(*args, **kwargs)
+
+    wrap(torch.cuda.CUDAGraph, "capture_begin", note)
+    return captured, Engine(arguments).worker.ultraep._setup
+
+
+@pytest.mark.parametrize(
+    ("arguments", "environment", "is_cut"),
+    [
+        (ALL_CAPTURED, (), True),
+        (ALL_CAPTURED, BREAKABLE, True),
+        ((), BREAKABLE, False),
+        ((*FULL, *ALL_CAPTURED), (), False),
+    ],
+    ids=["compiled pieces", "segments", "mostly eager", "one graph"],
+)
+def test_the_costs_are_measured_before_any_capture(machines, models, arguments, environment, is_cut):
+    first, second = machines["sm_90"].run(start, [models["bf16"], *COMMON, "-tp", 2, *arguments], environment, ranks=2)
+    (costs,), setup = first
+    assert first == second
+    # One all-reduce follows the experts and one attention. A piece ends between the two.
+    window, per_token = (SUM_SECONDS, 0) if is_cut else (2 * SUM_SECONDS, ATTENTION_SECONDS_A_TOKEN)
+    assert (costs.window, costs.window_per_load * TOP_K / 2) == pytest.approx((window * OVERLAP, per_token * OVERLAP))
+    assert costs.plan == 2 * BROADCAST_SECONDS
+    assert (setup.window, setup.window_per_load) == (costs.window, costs.window_per_load)
