@@ -1,6 +1,7 @@
-"""A vLLM worker extension that replaces the router's choice, as a file says, and times what the balancer costs."""
+"""A vLLM worker extension that replaces the router's choice, as a file says, and times balancing and rearranging."""
 
 import functools
+import itertools
 import json
 import os
 import time
@@ -36,7 +37,15 @@ def forced_ids(skew: float, layer: int, experts: int, top_k: int, ranks: int) ->
     return (ids + layer * experts // ranks) % experts
 
 
+@functools.cache
+def shuffled(draw: int, layer: int, experts: int) -> torch.Tensor:
+    """New names for the experts. They are drawn blindly, so the hot ones can fall well or badly for any layout."""
+    return torch.randperm(experts, generator=torch.Generator().manual_seed(1000 * draw + layer))
+
+
 def _install(folder: Path) -> None:
+    from vllm.config import get_current_vllm_config
+    from vllm.distributed.eplb.eplb_state import EplbState
     from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter
 
     from ultraep_kernels.stream import entry
@@ -46,37 +55,60 @@ def _install(folder: Path) -> None:
     from ultraep_vllm.runtime.balancer import Observer
     from ultraep_vllm.runtime.recorder import Recorder
 
-    routers: dict[object, int] = {}
+    layers = itertools.count()
     control: dict[str, Any] = {}
     spent: Counter[str] = Counter()
+    rearranging: dict[str, float] = {}  # when the first rearrangement started, and when it ended
+    name = f"{os.getsid(0)}-{os.getpid()}.json"  # a server is a session
 
-    def select(original: Callable[..., Any], router: object, *args: Any, **kwargs: Any) -> Any:
-        weights, ids = original(router, *args, **kwargs)
-        layer = routers.setdefault(router, len(routers))
+    def build(original: Callable[..., None], router: object, *args: Any, **kwargs: Any) -> None:
+        original(router, *args, **kwargs)
+        experts = get_current_vllm_config().model_config.get_num_experts()
+        # This comes before EPLB maps the ids to rows and counts them.
+        wrap(router, "_compute_routing", functools.partial(choose, next(layers), experts))
+
+    def choose(layer: int, experts: int, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        weights, ids = original(*args, **kwargs)
         if layer == 0:
-            (folder / f"spent-{os.getppid()}-{os.getpid()}.json").write_text(json.dumps(spent))
-            control.update(json.loads((folder / "control.json").read_text()))
+            (folder / f"spent-{name}").write_text(json.dumps(spent))
+            asked = json.loads((folder / "control.json").read_text())
+            # Each batch under the same settings takes the next tokens of the table.
+            control.update(asked, end=(control["end"] if asked.items() <= control.items() else 0) + len(ids))
         if control["skew"] is not None:
-            table = forced_ids(control["skew"], layer, kwargs["router_logits"].shape[1], ids.shape[1], control["ranks"])
-            start = control["offset"] % (len(table) - len(ids) + 1)
-            ids = table[start : start + len(ids)].to(ids, copy=True)
+            table = forced_ids(control["skew"], layer, experts, ids.shape[1], control["ranks"])
+            chosen = table[(control["offset"] + torch.arange(control["end"] - len(ids), control["end"])) % len(table)]
+            ids = (shuffled(control["draw"], layer, experts)[chosen] if control["draw"] else chosen).to(ids)
         return weights, ids
 
-    def timed(name: str, clock: Callable[[], float], original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def rearrange(original: Callable[..., Any], state: Any, is_profile: bool = False, **kwargs: Any) -> Any:
+        if not is_profile:
+            rearranging.setdefault("start", time.monotonic())
+        return original(state, is_profile, **kwargs)
+
+    def step(original: Callable[..., None], state: Any, *args: Any, **kwargs: Any) -> None:
+        original(state, *args, **kwargs)
+        if rearranging.keys() == {"start"} and not state._async_rearrangement_in_progress():
+            rearranging["end"] = time.monotonic()
+            (folder / name).write_text(json.dumps(rearranging))
+            (folder / name).rename(folder / f"rearranged-{name}")
+
+    def timed(part: str, clock: Callable[[], float], original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         started = clock()
         result = original(*args, **kwargs)
-        spent[f"{control.get('label')}/{name}"] += clock() - started
+        spent[f"{control.get('label')}/{part}"] += clock() - started
         return result
 
-    wrap(BaseRouter, "select_experts", select)
-    for owner, method, name, clock in [
+    wrap(BaseRouter, "__init__", build)
+    wrap(EplbState, "rearrange", rearrange)
+    wrap(EplbState, "step", step)
+    for owner, method, part, clock in [
         (TorchExperts, "apply", "experts", time.perf_counter),
         (Exchange, "share", "waiting for the other ranks", time.perf_counter),
         (Observer, "route", "count, plan, reroute", time.thread_time),
         (entry, "stream_twin", "copies", time.thread_time),
         (Recorder, "_record", "record, predict", time.thread_time),
     ]:
-        wrap(owner, method, functools.partial(timed, name, clock))
+        wrap(owner, method, functools.partial(timed, part, clock))
 
 
 if FOLDER_VARIABLE in os.environ:

@@ -1,14 +1,19 @@
-"""Throughput of real vLLM servers with and without balancing, in interleaved runs.
+"""Throughput of real vLLM servers with no balancing, with vLLM's EPLB and with ours, in interleaved runs.
 
 The servers stay up side by side, and each round sends the same prompt to every case, in a shuffled order. A ratio is
 taken within each round; the table gives the medians and the middle half.
+
+The cases named "race" run on vLLM's Transformers backend, where Granite supports EPLB. Each of their servers first
+rearranges on the same traffic, and then takes the three workloads in turn. The other cases keep the layout fixed.
 """
 
 import argparse
 import contextlib
+import itertools
 import json
 import random
 import re
+import statistics
 import tempfile
 import threading
 import time
@@ -29,17 +34,35 @@ from benchmarks.timing import hardware, print_header, print_row, summary
 from tests.support.answers import complete
 from tests.support.server import Server
 from tests.support.serving import GRANITE
+from ultraep_vllm.placement.rehoming import EVERY
 
-DASHBOARDS, DECODE_REQUESTS, DECODE_TOKENS = 20, 8, 16
+DASHBOARDS, DECODE_REQUESTS = 20, 8
+CONTENDERS = {"none": "stock vLLM", "eplb": "EPLB", "ultraep": "ours"}
+BATCHES_A_DRAW = 3  # of the hot experts, where they change
+HISTORY_TOKENS = 512  # of the prompt that a race's server sees first
+# That prompt's answer goes on until the layout is rearranged. EPLB starts after a quarter of its interval.
+FEWEST_WARM_UP_STEPS, MOST_WARM_UP_STEPS = 32, 1000
 
 
 class Case(NamedTuple):
-    mode: str
+    mode: str  # of --moe-balancer, or "eplb"
     skew: float | None = None  # None for the model's own routing
-    decode: bool = False
+    decode: int = 0  # the tokens that each request generates
     dashboards: int = 0
+    phase: int = 0  # the workload's turn in the race. All rounds of one come before the next, whose history they are.
+    changes: bool = False
+
+    @property
+    def server(self) -> tuple[str, bool, float | None]:
+        """Outside the race, skewed routing has a balancer of its own, so that its history is steady traffic's."""
+        return self.mode, self.phase > 0, self.skew if self.mode == "ultraep" else None
 
 
+WORKLOADS = {  # ours in each, and the least that it should be of EPLB
+    "steady prefill": (Case("ultraep", 1.5, phase=1), 1),
+    "decoding": (Case("ultraep", 1.5, decode=4, phase=2), 0.98),
+    "changing prefill": (Case("ultraep", 1.5, phase=3, changes=True), 1.15),
+}
 CASES = {
     "uniform, no balancing (the ideal)": Case("none", 1),
     "skew 1.5, no balancing": Case("none", 1.5),
@@ -47,15 +70,22 @@ CASES = {
     "own routing, no balancing": Case("none"),
     "own routing, balanced": Case("ultraep"),
     f"own routing, observed by {DASHBOARDS} dashboards": Case("observe", dashboards=DASHBOARDS),
-    "decode, no balancing": Case("none", decode=True),
-    "decode, balanced": Case("ultraep", decode=True),
+    "decode, no balancing": Case("none", decode=16),
+    "decode, balanced": Case("ultraep", decode=16),
+    **{
+        f"race, {workload}, {contender}": ours._replace(mode=mode)
+        for workload, (ours, _) in WORKLOADS.items()
+        for mode, contender in CONTENDERS.items()
+    },
 }
-RATIOS = [  # one case over another, and the least that it should be
+RATIOS: list[tuple[Case, Case, float | None]] = [  # one case over another, and the least that it should be
     (Case("ultraep", 1.5), Case("none", 1), 0.98),
     (Case("ultraep", 1.5), Case("none", 1.5), 1),
     (Case("ultraep"), Case("none"), 1),
     (Case("observe", dashboards=DASHBOARDS), Case("none"), 0.99),
-    (Case("ultraep", decode=True), Case("none", decode=True), 0.98),
+    (Case("ultraep", decode=16), Case("none", decode=16), 0.98),
+    *((ours, ours._replace(mode="eplb"), target) for ours, target in WORKLOADS.values()),
+    *((ours, ours._replace(mode="none"), None) for ours, _ in WORKLOADS.values()),
 ]
 
 
@@ -80,11 +110,46 @@ def dashboards(server: Server, count: int) -> Iterator[None]:
 def measure(server: Server, case: Case, prompt: list[int]) -> tuple[float, float]:
     """Tokens a second, and the CPU seconds that the API server used meanwhile."""
     prompts = [[token] for token in prompt[:DECODE_REQUESTS]] if case.decode else [prompt]
-    tokens, api = DECODE_REQUESTS * DECODE_TOKENS if case.decode else len(prompt), psutil.Process(server.process.pid)
+    tokens, api = DECODE_REQUESTS * case.decode or len(prompt), psutil.Process(server.process.pid)
     with dashboards(server, case.dashboards):
         started, used = time.perf_counter(), sum(api.cpu_times()[:2])
-        complete(server, prompts, DECODE_TOKENS if case.decode else 1)
+        complete(server, prompts, case.decode or 1)
         return tokens / (time.perf_counter() - started), sum(api.cpu_times()[:2]) - used
+
+
+def warm_up(server: Server, prompt: list[int], folder: Path, *, rearranges: bool) -> list[str]:
+    """Stream an answer until the first rearrangement is over. Returns the row of the table of pauses."""
+    arrivals, notes = list[float](), list[Path]()
+    settings = {"max_tokens": MOST_WARM_UP_STEPS, "temperature": 0, "extra_body": {"ignore_eos": True}}
+    with server.client.completions.create(model=server.model, prompt=prompt, stream=True, **settings) as stream:
+        for _ in stream:
+            arrivals.append(time.monotonic())
+            if len(arrivals) > FEWEST_WARM_UP_STEPS and (notes or not rearranges):
+                break
+            notes = list(folder.glob(f"rearranged-{server.process.pid}-*"))
+    if rearranges and not notes:
+        raise SystemExit(f"No rearrangement ended in {MOST_WARM_UP_STEPS} steps. The log ends:\n{server.log[-3000:]}")
+    span = json.loads(notes[0].read_text()) if notes else {"start": arrivals[0], "end": arrivals[-1]}
+    gaps = list(itertools.pairwise(arrivals))
+    usual = statistics.median(end - start for start, end in gaps[:FEWEST_WARM_UP_STEPS])
+    during = [end - start for start, end in gaps if end > span["start"] and start < span["end"]]
+    pauses = (f"{seconds * 1e3:.0f}" for seconds in (usual, max(during)))
+    return [*pauses, f"{max(during) / usual:.2f}", f"{len(during)}"]
+
+
+def flags_of(case: Case, args: argparse.Namespace) -> list[object]:
+    batch = max(args.tokens, HISTORY_TOKENS if case.phase else 0) + 64
+    flags = ["-tp", args.ranks, "--enable-expert-parallel", "--no-enable-prefix-caching", "--enforce-eager"]
+    flags += ["--max-model-len", batch + MOST_WARM_UP_STEPS, "--max-num-batched-tokens", batch, *forced_routing.FLAGS]
+    flags += ["--kv-cache-memory-bytes", 2**29, "--gpu-memory-utilization", 0.2]
+    if case.phase:
+        flags += ["--model-impl", "transformers"]
+    if case.phase and case.mode != "none" and (args.redundant or case.mode == "eplb"):
+        # EPLB looks as often as we do.
+        interval = {"step_interval": EVERY, "window_size": EVERY} if case.mode == "eplb" else {}
+        flags += ["--enable-eplb", "--eplb-config", json.dumps({"num_redundant_experts": args.redundant} | interval)]
+    mode = "none" if case.mode == "eplb" else case.mode
+    return [*flags, "--moe-balancer", mode, "--moe-balancer-config", args.config]
 
 
 def report(speeds: dict[Case, list[float]], spent: Counter[str], args: argparse.Namespace) -> None:
@@ -96,7 +161,7 @@ def report(speeds: dict[Case, list[float]], spent: Counter[str], args: argparse.
     print_header("ratio", "median", "middle half", "target")
     for case, other, target in (ratio for ratio in RATIOS if set(ratio[:2]) <= set(speeds)):
         ratios = [ours / theirs for ours, theirs in zip(speeds[case], speeds[other], strict=True)]
-        print_row([f"{names[case]} / {names[other]}", *summary(ratios, ".3f"), f"at least {target}"])
+        print_row([f"{names[case]} / {names[other]}", *summary(ratios, ".3f"), f"at least {target}" if target else ""])
     print("\nThe share of a rank's time, on a CPU:")
     parts = list(dict.fromkeys(key.partition("/")[2] for key in spent))
     print_header("case", *parts)
@@ -109,41 +174,47 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--tokens", type=int, default=1024, help="in each prompt")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--tokens", type=int, default=256, help="in each prompt")
+    parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--config", default="{}", help="for --moe-balancer-config")
-    parser.add_argument("--cases", type=re.compile, default=".", help="a pattern that picks cases by name")
+    parser.add_argument("--cases", type=re.compile, default="race", help="a pattern that picks cases by name")
+    parser.add_argument("--redundant", type=int, default=0, help="experts in the race, for EPLB and for us")
     args = parser.parse_args()
     cases = {name: case for name, case in CASES.items() if args.cases.search(name)}
     if args.rounds < 2 or not cases:
         parser.error(f"give 2 or more --rounds, and --cases that match one of: {'; '.join(CASES)}")
 
     text = AutoTokenizer.from_pretrained(args.model).encode("".join(topics.values()), verbose=False)
-    flags = "-tp", args.ranks, "--enable-expert-parallel", "--no-enable-prefix-caching", "--enforce-eager"
-    flags += "--max-model-len", args.tokens + 64, "--max-num-batched-tokens", args.tokens + 64, *forced_routing.FLAGS
-    flags += "--moe-balancer-config", args.config, "--kv-cache-memory-bytes", 2**29, "--gpu-memory-utilization", 0.2
     chance, speeds = random.Random(0), {case: list[float]() for case in cases.values()}
     spent: Counter[str] = Counter()
+    pauses, began = [], time.monotonic()
     with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        folder, turns = Path(stack.enter_context(tempfile.TemporaryDirectory())), itertools.count()
 
-        def control(label: str, skew: float | None = None, offset: int = 0) -> None:
-            settings = {"label": label, "skew": skew, "offset": offset, "ranks": args.ranks}
-            (folder / "control.json").write_text(json.dumps(settings))
+        def control(label: str, skew: float | None = None, offset: int = 0, draw: int = 0) -> None:
+            settings = {"label": label, "skew": skew, "offset": offset, "draw": draw, "ranks": args.ranks}
+            (folder / "next.json").write_text(json.dumps(settings | {"turn": next(turns)}))
+            (folder / "next.json").replace(folder / "control.json")  # a cancelled answer may still be running
 
         control("warm-up")
-        env = {forced_routing.FOLDER_VARIABLE: folder}
-        # Skewed routing has a balancer of its own, so that each one's history is that of steady traffic.
-        keys = {case: (case.mode, case.skew if case.mode == "ultraep" else None) for case in speeds}
+        env, needed = {forced_routing.FOLDER_VARIABLE: folder}, {case.server: case for case in speeds}
         servers = {
-            key: stack.enter_context(Server(args.model, *flags, "--moe-balancer", key[0], env=env))
-            for key in dict.fromkeys(keys.values())
+            key: stack.enter_context(Server(args.model, *flags_of(case, args), env=env)) for key, case in needed.items()
         }
-        for number in tqdm(range(-1, args.rounds), desc="rounds", leave=False):
+        for case in tqdm([case for case in needed.values() if case.phase], desc="rearranging", leave=False):
+            control("warm-up", case.skew)
+            row = warm_up(servers[case.server], text[:HISTORY_TOKENS], folder, rearranges=case.mode != "none")
+            pauses.append([CONTENDERS[case.mode], *row])
+        # The race's servers are warm already. The others get a round that does not count.
+        phases = sorted({case.phase for case in speeds})
+        rounds = [(phase, number) for phase in phases for number in range(0 if phase else -1, args.rounds)]
+        for phase, number in tqdm(rounds, desc="rounds", leave=False):
             start = chance.randrange(len(text) - args.tokens)
-            for name, case in chance.sample(list(cases.items()), len(cases)):
-                control(name if number >= 0 else "warm-up", case.skew, start)
-                speed, api_seconds = measure(servers[keys[case]], case, text[start : start + args.tokens])
+            now = [(name, case) for name, case in cases.items() if case.phase == phase]
+            for name, case in chance.sample(now, len(now)):
+                draw = 1 + number // BATCHES_A_DRAW if case.changes else 0
+                control(name if number >= 0 else "warm-up", case.skew, start, draw)
+                speed, api_seconds = measure(servers[case.server], case, text[start : start + args.tokens])
                 if number >= 0:
                     speeds[case].append(speed)
                     spent[f"{name}/API server"] += api_seconds
@@ -155,6 +226,12 @@ def main() -> None:
         f"Measured on {hardware(device)}: {args.model}, {args.ranks} ranks, {args.tokens} tokens, {args.rounds} rounds."
     )
     report(speeds, spent, args)
+    if pauses:
+        print("\nOne request's pauses between tokens during the first rearrangement, or with none for stock vLLM:")
+        print_header("server", "usual pause, ms", "longest, ms", "longest / usual", "steps")
+        for row in pauses:
+            print_row(row)
+    print(f"\nThe run took {time.monotonic() - began:.0f} s.")
 
 
 if __name__ == "__main__":
