@@ -78,6 +78,10 @@ _TABLE = {
     f"{_EPLB}.eplb_state:EplbState.expert_rearrangement_step": "to look sooner than vLLM would",
     f"{_EPLB}.eplb_state:EplbState.expert_rearrangement_step_interval": "and more often",
     f"{_EPLB}.eplb_state:EplbState._allreduce_list": "to skip a sum of loads that ours does not read",
+    # To time the window at start.
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner._dummy_run": "to run a made-up batch, in the CPU's runner too",
+    "vllm.compilation.cuda_graph:CUDAGraphWrapper.__call__": "to see where a compiled piece ends",
+    "vllm.compilation.breakable_cudagraph:BreakableCUDAGraphCapture.current": "to see where a segment would end",
     # In each batch.
     f"{_MOE}.routed_experts:RoutedExperts.forward_modular": "to send each pair to its home or a replica",
     f"{_MOE}.modular_kernel:FusedMoEPrepareAndFinalizeModular.prepare": "to do so after an all-gather",
