@@ -3,12 +3,12 @@
 from functools import partial
 
 import torch
+from ultraep_kernels.route_home import bind_route_home
 
 from benchmarks.gpu_check.bench import Bench, Figures, at_most
 from benchmarks.plan_cost import KINDS, plan_times
 from benchmarks.scoring import COPY_COST
 from benchmarks.workloads import zipf_loads
-from ultraep_kernels.route_home import bind_route_home
 from ultraep_vllm.runtime.costs import Costs
 from ultraep_vllm.runtime.expert_map import ExpertMap, Rows
 from ultraep_vllm.runtime.recorder import Recorder

@@ -24,7 +24,7 @@ from ultraep_kernels.pairs import is_unpadded
 TILE = 128
 WARPS = 4
 WHOLE = 2**16
-# The hash is a sum of steps, modulo WHOLE. A token's step is the golden section, which spreads any run of tokens evenly.
+# The hash is a sum of steps, modulo WHOLE. A token's step is the golden section, which spreads any run evenly.
 TOKEN_STEP, EXPERT_STEP, RANK_STEP = 40503, 27145, 47975
 TOKEN_MASK = 2**15 - 1  # so that the sum fits int32
 

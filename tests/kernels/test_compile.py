@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from ultraep_kernels.route_home import bind_route_home
 
 import ultraep_kernels
 from tests.support.compile import TARGETS, compile_launches, kernels_in
@@ -12,7 +13,6 @@ from ultraep_kernels.count import Tally, bind_count
 from ultraep_kernels.planner import bind_plan
 from ultraep_kernels.reduce import reduce
 from ultraep_kernels.reroute import bind_reroute
-from ultraep_kernels.route_home import bind_route_home
 from ultraep_kernels.stream import Addresses, Bank, bind_stream
 
 

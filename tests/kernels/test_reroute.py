@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 import torch
+from ultraep_kernels.route_home import bind_route_home
 
 from tests.kernels.batches import Batch, on_each_backend, random_plan, random_position, realised, tables_of
 from ultraep_kernels import Plan
 from ultraep_kernels.count import MAX_POSITIONS, Tally, bind_count
 from ultraep_kernels.reroute import bind_reroute
-from ultraep_kernels.route_home import bind_route_home
 
 
 def table(rows):

@@ -73,7 +73,8 @@ def test_any_rearrangement_is_legal_and_final(seed):
     present, rehoming = as_loaded(traffic, cluster), Rehoming(cluster)
     layout = rehoming.rearranged(traffic, present)
     assert np.array_equal(present, as_loaded(traffic, cluster))
-    assert layout.dtype == present.dtype and np.array_equal(layout < 0, present < 0)
+    assert layout.dtype == present.dtype
+    assert np.array_equal(layout < 0, present < 0)
     assert all(set(layer[layer >= 0]) == set(range(traffic.load.shape[1])) for layer in layout)
     assert np.array_equal(layout[2], present[2])
     for now, before in zip(np.concatenate(layout), np.concatenate(present), strict=True):

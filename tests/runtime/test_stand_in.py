@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from ultraep_kernels.route_home import bind_route_home
 
 from tests.support import gpu
-from ultraep_kernels.route_home import bind_route_home
 from ultraep_vllm.runtime.errors import BalancerError
 from ultraep_vllm.runtime.side_stream import StreamLane
 

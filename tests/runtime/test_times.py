@@ -1,7 +1,7 @@
 import numpy as np
+from ultraep_vllm.runtime.times import modelled_times
 
 from ultraep_vllm.runtime.costs import Costs
-from ultraep_vllm.runtime.times import modelled_times
 
 COSTS = Costs(copy=50, read=10, plan=6, window=8, window_per_load=0.5)
 

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from ultraep_vllm.executor.batch import tokens_of_all_ranks
 from ultraep_vllm.executor.experts import BalancedRoutedExperts
 from ultraep_vllm.executor.seams import SEAMS
 from ultraep_vllm.runtime.balancer import Observer
-from ultraep_vllm.runtime.calibration import Gaps, calibrate_plan, calibrate_window
+from ultraep_vllm.runtime.calibration import Gaps, adopt, calibrate_plan, calibrate_window
 from ultraep_vllm.runtime.group import Group
 
 _MOST_CPU_TOKENS = 128  # about a second's work, in a small model
@@ -60,12 +61,10 @@ def _graph_mode(config: VllmConfig, tokens: int) -> CUDAGraphMode:
 @contextmanager
 def _unplanned(banks: Sequence[Observer]) -> Iterator[None]:
     """So that no copy of the balancer's runs in a gap."""
-    least = banks[0].min_tokens
-    for balancer in banks:
-        balancer.min_tokens = sys.maxsize
+    tuning = banks[0].router.recorder.tuning
+    adopt(banks, replace(tuning, min_tokens=sys.maxsize))
     yield
-    for balancer in banks:
-        balancer.min_tokens = least
+    adopt(banks, tuning)
 
 
 @contextmanager

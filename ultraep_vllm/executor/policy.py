@@ -55,11 +55,7 @@ class Schedule:
 
     def __init__(self, state: EplbState, group: Group, recorder: Recorder) -> None:
         self._state, self._group, self._recorder = state, group, recorder
-        rows, tuning, settings = recorder.map.rows, recorder.tuning, state.parallel_config.eplb_config
-        cluster = Cluster(rows.ranks, rows.slots, tuning.domain_size, tuning.costs, recorder.prefetch, rows.redundant)
-        self._rehoming = Rehoming(
-            replace(cluster, top_k=tuning.top_k, min_tokens=tuning.min_tokens, always_plans=tuning.always_plans)
-        )
+        settings = state.parallel_config.eplb_config
         self._thread = ThreadPoolExecutor(1, "ultraep-rehoming")
         self._looking: Future[Table] | None = None
         self._steps_to_first_look = 0  # dummy ones do not count
@@ -74,7 +70,15 @@ class Schedule:
         SEAMS.wrap("EplbState.step", self._step, on=state)
         # numba compiles on the first call, which should not be while requests wait.
         skewed = np.geomspace(1e6, 1, recorder.map.experts)[None]
-        self._thread.submit(self._rehoming.rearranged, Traffic(skewed, EVERY), recorder.map.layout.expert[:1])
+        self._thread.submit(self._rearranged, Traffic(skewed, EVERY), recorder.map.layout.expert[:1]).result()
+
+    def _rearranged(self, traffic: Traffic, present: Table) -> Table:
+        rows, tuning = self._recorder.map.rows, self._recorder.tuning
+        cluster = Cluster(
+            *(rows.ranks, rows.slots, tuning.domain_size, tuning.costs, self._recorder.prefetch, rows.redundant),
+            *(tuning.top_k, tuning.min_tokens, tuning.always_plans),
+        )
+        return Rehoming(cluster).rearranged(traffic, present)
 
     def _wait(self, steps: int) -> None:
         self._steps_to_first_look = steps
@@ -90,7 +94,7 @@ class Schedule:
                 return
             traffic, present, share = self._recorder.traffic(), self._recorder.map.layout.expert, self._group
             own = replace(traffic, load=traffic.load[share.rank :: share.size])
-            self._looking = self._thread.submit(self._rehoming.rearranged, own, present[share.rank :: share.size])
+            self._looking = self._thread.submit(self._rearranged, own, present[share.rank :: share.size])
 
     def _step(self, step: Callable[..., None], is_dummy: bool, *args: Any, **kwargs: Any) -> None:
         self._steps_to_first_look = max(self._steps_to_first_look - (not is_dummy), 0)

@@ -29,7 +29,7 @@ class Estimate:
 
     def __call__(self, layout: Indices) -> float:
         time = row_times(layout, self._time, float(self._read))
-        return _after_slots(time, self._wait, float(self._read), self._domain_size)
+        return float(_after_slots(time, self._wait, float(self._read), self._domain_size))
 
 
 @njit(cache=True, nogil=True)
@@ -45,9 +45,9 @@ def row_times(layout: Indices, expert_time: Floats, read: float) -> Floats:
     times = np.zeros((batches, layout.size))
     for batch in range(batches):
         time, level = times[batch], np.zeros(ranks)
-        for expert in range(experts):
-            time[last[expert]] = expert_time[batch, expert]
-            level[last[expert] // standing] += expert_time[batch, expert]
+        for each in range(experts):
+            time[last[each]] = expert_time[batch, each]
+            level[last[each] // standing] += expert_time[batch, each]
         for _ in range(_SWEEPS):
             for one in bridges:
                 while one >= 0:
@@ -75,7 +75,7 @@ def _level_off(time: Floats, level: Floats, one: int, other: int, standing: int,
 
 @njit(cache=True, nogil=True)
 def _after_slots(time: Floats, wait: Floats, read: float, domain_size: int) -> float:
-    """The busiest rank's mean time. In each round of copies, which makes it `wait`, it can shed one more of its rows."""
+    """The busiest rank's mean time. In each round of copies, which makes it `wait`, it can shed one more row."""
     total, level = 0.0, np.zeros(time.shape[1])
     for rows in time:
         busiest, even = 0.0, np.zeros(len(rows) // domain_size)

@@ -61,10 +61,10 @@ class Outcome:
         return cls(rank_load, rank_load.max(2) if busiest is None else busiest, *none, none[0] > 0)  # type: ignore[call-arg]
 
     @classmethod
-    def of(cls, batches: Batches, prefetch_rounds: Floats, costs: Costs) -> "Outcome":
+    def of(cls, batches: Batches, costs: Costs) -> "Outcome":
         rank_load, exposed = batches.pairs.sum(3), batches.is_exposed.sum((2, 3))
         copies, busiest = exposed + (batches.prefetched >= 0).sum((2, 3)), costs.row_time(batches.pairs).sum(3).max(2)
-        late = costs.delay(prefetch_rounds, rank_load.mean(2))
+        late = batches.times[..., 2] - busiest - costs.copy * batches.rounds - costs.plan * batches.is_planned
         return cls(rank_load, busiest, copies, exposed, batches.rounds, late, batches.is_planned)
 
     @property
@@ -93,16 +93,13 @@ class Simulation:
 
     def batches(self, loads: Table) -> Batches:
         """What a server does with `loads` [steps, layers, experts]. The table's pairs are drawn around its shares."""
-        return joined([each() for each in [self._step(load)[0] for load in loads]])
+        return joined([batch() for batch in [self._step(load) for load in loads]])  # type: ignore[no-any-return]
 
     def run(self, loads: Table) -> Outcome:
-        steps, costs = [self._step(load) for load in loads], self.recorder.tuning.costs
-        batches = joined([batch() for batch, _ in steps])
-        prefetched = np.where(batches.prefetched >= 0, np.stack([source for _, source in steps]), -1)
-        return Outcome.of(batches, costs.rounds(prefetched, self.map.rows.standing), costs)
+        return Outcome.of(self.batches(loads), self.recorder.tuning.costs)
 
-    def _step(self, load: Table) -> tuple[Callable[[], Batches], Table]:
-        """The batch, once the recorder has it, and the positions that its size has prefetched."""
+    def _step(self, load: Table) -> Callable[[], Batches]:
+        """The result waits for the recorder."""
         router, tuning = self._router, self.recorder.tuning
         tokens = -(-int(load.sum(1).max()) // tuning.top_k)
         routes = [router.choose(layer, tokens) for layer in range(len(load))]
@@ -116,9 +113,9 @@ class Simulation:
             pairs = self._drawn(load * by_table[:, None], forecast)
             router.pairs.numpy()[int(routes[0].is_large)] += pairs
         if recorded := router.finish():
-            return lambda: recorded.result().batch, forecast.source
+            return lambda: recorded.result().batch
         small = Routed.without_slots(forecast.layout, pairs).described(self.map, tuning.costs)
-        return lambda: small, forecast.source
+        return lambda: small
 
     def _drawn(self, load: Table, forecast: Forecast) -> Table:
         """Each row in turn draws its part of what its expert has left."""

@@ -93,7 +93,7 @@ class Server:
         batches = joined(done)
         if self.plans:
             self.plans.add(batches)
-        return Outcome.of(batches, self._cluster)
+        return Outcome.of(batches, self._cluster.costs)
 
     def _may_move_before(self, step: int) -> bool:
         if self._rehomes:

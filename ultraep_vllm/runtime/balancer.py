@@ -75,7 +75,7 @@ class Balancer(Observer):
     """Mode `ultraep`, for one bank of slots: it streams the replicas, and gives physical ids.
 
     Any layers may be left out, or see smaller batches, or run in a captured graph. The host keeps no record of what
-    the slots hold: the plan and the table count on the prefetch, and the repair copies whatever the device finds missing.
+    the slots hold: the plan and the table count on the prefetch, and the repair copies what the device finds missing.
     """
 
     def __init__(

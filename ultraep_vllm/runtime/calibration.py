@@ -34,6 +34,7 @@ def calibrate_plan(
     ids = (pairs % experts).view(-1, tuning.top_k)
 
     def layer() -> None:
+        banks[0].router.choose(0, len(ids), must_plan=True)
         plan(ids)
         banks[0].wait_for_slots()
 
@@ -45,7 +46,7 @@ def calibrate_plan(
     # The other ranks' times include their wait for the last to reach a collective.
     costs = replace(tuning.costs, plan=min(group.gather(taken)) / tuning.costs.pair_seconds)
     least = tuning.min_tokens if tuning.always_plans else default_min_tokens(costs, group.size, experts, tuning.top_k)
-    _adopt(banks, replace(tuning, costs=costs, min_tokens=least))
+    adopt(banks, replace(tuning, costs=costs, min_tokens=least))
 
 
 class Gaps:
@@ -84,7 +85,7 @@ def calibrate_window(banks: Sequence[Observer], group: Group, passes: Sequence[t
         gap = statistics.median(map(min, zip(*(gaps for _, gaps in ranks), strict=True)))
         hidden[load] = min(hidden.get(load, math.inf), gap * tuning.overlap / tuning.costs.pair_seconds)
     window, slope = line_under(hidden)
-    _adopt(banks, replace(tuning, costs=replace(tuning.costs, window=window, window_per_load=slope)))
+    adopt(banks, replace(tuning, costs=replace(tuning.costs, window=window, window_per_load=slope)))
 
 
 def line_under(points: Mapping[float, float]) -> tuple[float, float]:
@@ -95,9 +96,9 @@ def line_under(points: Mapping[float, float]) -> tuple[float, float]:
     return max(min(y - slope * x for x, y in points.items()), 0), slope
 
 
-def _adopt(banks: Sequence[Observer], tuning: Tuning) -> None:
+def adopt(banks: Sequence[Observer], tuning: Tuning) -> None:
+    """Route by `tuning` from now on, with no history."""
     banks[0].router.recorder.settle()
     banks[0].router.recorder.tuning = tuning
     for balancer in banks:
-        balancer.min_tokens = tuning.min_tokens
         balancer.router.forget()

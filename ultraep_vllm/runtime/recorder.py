@@ -1,5 +1,6 @@
 """Counters, history and forecasts. A thread makes them from each batch's tables, so no step waits for them."""
 
+import math
 import threading
 import time
 from collections import deque
@@ -9,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ultraep_vllm.report import Batches, Mode, Rearrangement, Report, Setup, Small, Totals, joined, sum_into
+from ultraep_vllm.report import Batches, Mode, Rearrangement, Report, Setup, Small, Table, Totals, joined, sum_into
 from ultraep_vllm.runtime.expert_map import ExpertMap, Layout
 from ultraep_vllm.runtime.forecast import Forecast
 from ultraep_vllm.runtime.forecaster import Forecaster
@@ -32,11 +33,12 @@ class Recorder:
     def __init__(self, experts: ExpertMap, tuning: Tuning, *, prefetch: bool) -> None:
         self.map, self.tuning, self.prefetch, rows = experts, tuning, prefetch, experts.rows
         self._none = Batches.none(experts.layers, rows.ranks, rows.standing + rows.slots, rows.slots)
-        batch_bytes = 4 * experts.layers * rows.ranks * (2 * rows.standing + 3 * rows.slots + 5)
+        batch_bytes = sum(table.itemsize * math.prod(table.shape[1:]) for table in vars(self._none).values())
         self.recent = deque[Batches](maxlen=min(max(RECENT_BYTES // batch_bytes, _FEWEST_BATCHES), _MOST_BATCHES))
         self._thread, self._lock = ThreadPoolExecutor(1, "ultraep-recorder"), threading.Lock()
         self._rearrangements = deque[Rearrangement](maxlen=_MOST_REARRANGEMENTS)
         self._rearranged_from: tuple[Layout, Traffic] | None = None
+        self._moved_earlier = 0  # by the rearrangements before the latest
         experts.followers.append(self._follow)
         self.reset()
 
@@ -46,6 +48,7 @@ class Recorder:
         rows, sizes = self.map.rows, (self.map.layers, self.map.experts)
         self.skipped_small, self._count, self._totals = 0, 0, self._totals_of(self._none)
         self._small, self._history = Small(*np.zeros((2, self.map.layers, rows.ranks), np.int64)), History(*sizes)
+        self._standing_load = np.zeros((self.map.layers, rows.positions), np.int64)
         self._forecaster = Forecaster(rows, *sizes, self.tuning, prefetch=self.prefetch)
 
     def submit(self, fetch: Callable[[], Routed], size: int, used: Forecast) -> "Future[Recorded]":
@@ -60,6 +63,14 @@ class Recorder:
         """Between the same two steps, every rank gets exactly the same."""
         self.settle()
         return self._history.traffic
+
+    def take_standing_load(self, *, wait: bool) -> Table:
+        """[layers, positions]: the load recorded since the last call. A replica's counts for its source."""
+        if wait:
+            self.settle()
+        with self._lock:
+            load, self._standing_load = self._standing_load, np.zeros_like(self._standing_load)
+        return load.astype(np.int32)
 
     def begin_rearrangement(self) -> None:
         """The layout's next changes belong to a new rearrangement."""
@@ -76,10 +87,14 @@ class Recorder:
         with self._lock:
             first = min(max(since, self._count - len(self.recent)), self._count)
             batches, totals = list(self.recent)[len(self.recent) - (self._count - first) :], self._totals
-            rearrangements = list(self._rearrangements)
+            rearrangements, moved = list(self._rearrangements), self._moved_earlier
         layout, latest = self.map.layout, joined([self._none, *batches])
         return Report(
-            setup, layout.home, totals, self.skipped_small, first, latest, layout.expert, self._small, rearrangements
+            *(setup, layout.home, totals, self.skipped_small, first, latest, layout.expert, self._small),
+            first_home=self.map.unbalanced,
+            rearrangements=rearrangements,
+            rearranged=sum(each.number for each in rearrangements[-1:]),
+            moved=moved + sum(each.moved for each in rearrangements[-1:]),
         )
 
     def setup(
@@ -119,6 +134,7 @@ class Recorder:
         self._history.add(totals.expert_load)
         with self._lock:
             self.recent.append(batch)
+            self._standing_load += routed.standing_load
             self._count, self._totals = self._count + 1, self._totals + totals
         return Recorded(batch, self._forecaster.after_large(size, used, batch, totals.expert_load))
 
@@ -126,6 +142,8 @@ class Recorder:
         load, small = routed.load, self._small
         self._history.add(load, steps)
         before = sum_into(self.map.rows.ranks, self.map.unbalanced, load)
+        with self._lock:
+            self._standing_load += routed.standing_load
         self._small = Small(small.rank_before + before, small.rank_served + routed.pairs.sum(2))
         return Recorded(self._none, self._forecaster.after_small(routed.layout, load, sizes))
 
@@ -142,9 +160,11 @@ class Recorder:
         before, after = (float((each.max(1) / each.mean(1)).mean()) for each in by_rank)
         latest = Rearrangement(1, now, self._count, len(changed), int((~is_kept).sum()), before, after)
         with self._lock:
-            if is_new:
-                latest = replace(latest, number=self._rearrangements[-1].number + 1 if self._rearrangements else 1)
-            else:
+            self._standing_load[changed] = 0  # these rows now hold other experts
+            if is_new and self._rearrangements:
+                latest = replace(latest, number=self._rearrangements[-1].number + 1)
+                self._moved_earlier += self._rearrangements[-1].moved
+            elif not is_new:
                 begun = self._rearrangements.pop()
                 latest = replace(latest, number=begun.number, time=begun.time, batch=begun.batch)
             self._rearrangements.append(latest)

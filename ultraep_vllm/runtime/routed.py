@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ultraep_vllm.report import Batches, Counts, Table, sum_into
+from ultraep_vllm.report import Batches, Counts, Floats, Table, sum_into
 from ultraep_vllm.runtime.costs import Costs
 from ultraep_vllm.runtime.expert_map import ExpertMap, Layout
 from ultraep_vllm.runtime.forecast import Flags
@@ -32,20 +32,45 @@ class Routed:
         held, pairs = (each.reshape(len(each), -1) for each in (self.layout.held(self.source), self.pairs))
         return sum_into(self.layout.position.shape[1], held, pairs)
 
+    @property
+    def standing_load(self) -> Counts:
+        """[layers, positions]. A replica's load counts for its source."""
+        standing, borrowed, source = (
+            each.reshape(len(each), -1)
+            for each in (*np.split(self.pairs, [self.layout.expert.shape[2]], 2), self.source)
+        )
+        return np.asarray(standing + sum_into(standing.shape[1], source, borrowed))
+
     def described(self, experts: ExpertMap, costs: Costs) -> Batches:
         rows, load = experts.rows, self.load
         has_load = np.asarray(load.any(1))
         source, prefetched = np.where(has_load[:, None, None], (self.source, self.prefetched), -1)
+        rounds = costs.rounds(np.where(source == prefetched, -1, source), rows.standing)
         tables: tuple[Any, ...] = (
             self.layout.held(source),
             self.pairs,
             self.layout.held(prefetched)[..., rows.standing :],
             sum_into(rows.ranks, experts.unbalanced, load),
             np.rint(self.layout.evenly(load)).astype(np.int64),
-            costs.rounds(np.where(source == prefetched, -1, source), rows.standing),
+            rounds,
             self.is_planned & has_load,
+            self._times(experts, costs, load, rounds) * has_load[:, None],
         )
         return Batches(*(table[None] for table in tables))
+
+    def _times(self, experts: ExpertMap, costs: Costs, load: Counts, rounds: Floats) -> Floats:
+        """[layers, 3]: with no balancing, with the layout alone, and as the batch ran."""
+        rows, evenly = (
+            experts.rows,
+            load[np.arange(len(load))[:, None, None], self.layout.expert] * self.layout.even_share,
+        )
+        late = costs.delay(costs.rounds(self.prefetched, rows.standing), load.sum(1) / rows.ranks)
+        times = (
+            sum_into(rows.ranks, experts.unbalanced, costs.row_time(load)).max(1),
+            costs.row_time(evenly).sum(2).max(1),
+            costs.row_time(self.pairs).sum(2).max(1) + late + costs.copy * rounds + costs.plan * self.is_planned,
+        )
+        return np.stack(times, 1, dtype=np.float64)
 
 
 def planned_pairs(load: Table, source: Table, quota: Table) -> Table:

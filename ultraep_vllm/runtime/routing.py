@@ -156,7 +156,9 @@ class Router:
         read, resident = round(tuning.costs.read), self.forecasts.source[size, layer]
         # To the planner, each standing row is an expert.
         settings = self._map.rows.positions, plan, tuning.costs.planner_copy, tuning.domain_size, resident
-        planner = bound = bind_plan(*settings, self._scratch, out_load=self.load[layer], read_cost=read, backend=backend)
+        planner = bound = bind_plan(
+            *settings, self._scratch, out_load=self.load[layer], read_cost=read, backend=backend
+        )
         if self._map.rows.redundant:
             hints = self.forecasts.hints[size]
             split = bind_split(self._map.links[layer], hints, self.tally, read, tuning.domain_size, backend)

@@ -61,7 +61,9 @@ def share_out(
                 gain *= 1 + _PREFER_HOT * parts[0, rank, row] / levels[0, rank]
                 if gain <= best or _holds(rows[expert, : count[expert]], taker):
                     continue
-                if _can_relay(source, rank * standing + row, takers[rank, row] + 1, taker, sent, rounds, fewest_relayed):
+                if _can_relay(
+                    source, rank * standing + row, takers[rank, row] + 1, taker, sent, rounds, fewest_relayed
+                ):
                     best, donor, best_row = gain, rank, row
         if donor < 0:
             is_open[taker] = False

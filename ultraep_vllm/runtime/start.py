@@ -63,7 +63,9 @@ def connect_and_tune(store: ExpertStore, shape: ExpertShape, config: BalancerCon
     return tune(store, shape, config)
 
 
-def _routers(experts: ExpertMap, group: Group, config: BalancerConfig, tuning: Tuning, max_pairs: int, add_up: AllReduce | None) -> list[Router]:
+def _routers(
+    experts: ExpertMap, group: Group, config: BalancerConfig, tuning: Tuning, max_pairs: int, add_up: AllReduce | None
+) -> list[Router]:
     recorder = Recorder(experts, tuning, prefetch=config.prefetch)
     return [
         Router(recorder, rank=group.rank, bank=bank, max_pairs=max_pairs, backend=config.kernels, add_up=add_up)
