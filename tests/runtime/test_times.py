@@ -1,15 +1,19 @@
 import numpy as np
-from ultraep_vllm.runtime.times import modelled_times
+import torch
 
 from ultraep_vllm.runtime.costs import Costs
+from ultraep_vllm.runtime.expert_map import ExpertMap, Layout, Rows
+from ultraep_vllm.runtime.routed import Routed
 
 COSTS = Costs(copy=50, read=10, plan=6, window=8, window_per_load=0.5)
 
 
 def times(pairs, prefetched=-1, rounds=0, is_planned=False):
     """Experts 0 and 1 began on rank 0. Now 0 stands on both ranks, and rank 0's slot holds 1."""
-    tables = [0, 0, 1, 1], [[0, 3, -1, 1], [2, 1, 0, -1]], pairs, [[prefetched], [-1]], rounds, is_planned
-    return modelled_times(COSTS, *(np.array([table]) for table in tables))[0].tolist()
+    experts = ExpertMap(Rows(2, 3, 1, redundant=1), Layout.of(np.array([[[0, 3, -1], [2, 1, 0]]])), torch.device("cpu"))
+    tables = pairs, [[4 if rounds or prefetched >= 0 else -1], [-1]], [[prefetched], [-1]], is_planned
+    routed = Routed(experts.layout, *(np.array([table]) for table in tables))
+    return routed.described(experts, COSTS).times[0, 0].tolist()
 
 
 def test_a_cold_row_costs_a_read_and_an_idle_one_nothing():

@@ -102,8 +102,8 @@ class Schedule:
         step(is_dummy, *args, **kwargs)
         if was_looking is None:
             return
-        shares = self._group.gather(was_looking.result() if was_looking.done() else None)
-        if any(share is None for share in shares):
+        answers = self._group.gather(was_looking.result() if was_looking.done() else None)
+        if len(shares := [share for share in answers if share is not None]) < len(answers):
             return
         self._looking, present = None, self._recorder.map.layout.expert
         layout = present.copy()

@@ -119,7 +119,7 @@ class Simulation:
 
     def _drawn(self, load: Table, forecast: Forecast) -> Table:
         """Each row in turn draws its part of what its expert has left."""
-        held, share = (each.reshape(len(load), -1).T for each in (forecast.held, forecast.share))
+        held, share = forecast.held.reshape(len(load), -1).T, forecast.share.reshape(len(load), -1).T
         left, pairs, layers = load.copy(), np.zeros_like(held), np.arange(len(load))
         unshared, rows_left = np.ones(load.shape), sum_into(load.shape[1], held.T, share.T > 0)
         for expert, part, drawn in zip(held, share, pairs, strict=True):

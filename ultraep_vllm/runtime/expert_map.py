@@ -99,8 +99,8 @@ class Layout:
         return links
 
     def evenly(self, load: NDArray[np.integer] | Floats) -> Floats:
-        """Each rank's part [layers, ranks] of `load` [layers, experts], split by `even_share`."""
-        return np.asarray((load[np.arange(len(load))[:, None, None], self.expert] * self.even_share).sum(2))
+        """Each row's part [layers, ranks, standing] of `load` [layers, experts], split by `even_share`."""
+        return np.asarray(load[np.arange(len(load))[:, None, None], self.expert] * self.even_share)
 
     def held(self, source: Table) -> Table:
         """Each row's expert [layers, ranks, standing + slots], if the slots copy the positions `source`, or -1."""

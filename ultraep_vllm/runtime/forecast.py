@@ -63,7 +63,7 @@ class Forecast:
     @cached_property
     def share(self) -> Floats:
         """[layers, ranks, standing + slots]: each row's part of its expert."""
-        held, expected = (each.reshape(len(each), -1) for each in (self.held, self.expected))
+        held, expected = self.held.reshape(len(self.held), -1), self.expected.reshape(len(self.held), -1)
         whole = sum_into(self.layout.position.shape[1], held, expected)
         return np.reshape(expected / np.take_along_axis(whole, held, 1), self.expected.shape)
 
@@ -81,7 +81,8 @@ class Forecast:
         with_replicas = self.share[..., :standing].reshape(layers, -1) + sum_into(ranks * standing, source, share)
         borrowed = self.expected[..., standing:] / self.expected.sum((1, 2), keepdims=True)
         brought = borrowed.sum(2) - sum_into(ranks, source // standing, borrowed.reshape(layers, -1))
-        return np.rint(np.hstack([np.take_along_axis(with_replicas, at, 1), brought]) * 2**HINT_BITS).astype(np.int32)
+        fractions = np.hstack([np.take_along_axis(with_replicas, at, 1), brought])
+        return np.asarray(np.rint(fractions * 2**HINT_BITS), np.int32)
 
 
 class Forecasts:

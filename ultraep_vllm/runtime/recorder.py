@@ -156,7 +156,7 @@ class Recorder:
         old, traffic = self._rearranged_from = self._rearranged_from or (old, self._history.traffic)
         changed = np.flatnonzero(old.version != new.version)
         is_kept = (new.expert[changed, :, :, None] == old.expert[changed, :, None]).any(3) | (new.expert[changed] < 0)
-        by_rank = [each.evenly(traffic.load)[changed] + np.finfo(float).tiny for each in (old, new)]
+        by_rank = [each.evenly(traffic.load)[changed].sum(2) + np.finfo(float).tiny for each in (old, new)]
         before, after = (float((each.max(1) / each.mean(1)).mean()) for each in by_rank)
         latest = Rearrangement(1, now, self._count, len(changed), int((~is_kept).sum()), before, after)
         with self._lock:

@@ -35,10 +35,8 @@ class Routed:
     @property
     def standing_load(self) -> Counts:
         """[layers, positions]. A replica's load counts for its source."""
-        standing, borrowed, source = (
-            each.reshape(len(each), -1)
-            for each in (*np.split(self.pairs, [self.layout.expert.shape[2]], 2), self.source)
-        )
+        by_row = *np.split(self.pairs, [self.layout.expert.shape[2]], 2), self.source
+        standing, borrowed, source = (each.reshape(len(each), -1) for each in by_row)
         return np.asarray(standing + sum_into(standing.shape[1], source, borrowed))
 
     def described(self, experts: ExpertMap, costs: Costs) -> Batches:
@@ -51,7 +49,7 @@ class Routed:
             self.pairs,
             self.layout.held(prefetched)[..., rows.standing :],
             sum_into(rows.ranks, experts.unbalanced, load),
-            np.rint(self.layout.evenly(load)).astype(np.int64),
+            np.rint(self.layout.evenly(load).sum(2)).astype(np.int64),
             rounds,
             self.is_planned & has_load,
             self._times(experts, costs, load, rounds) * has_load[:, None],
@@ -60,14 +58,11 @@ class Routed:
 
     def _times(self, experts: ExpertMap, costs: Costs, load: Counts, rounds: Floats) -> Floats:
         """[layers, 3]: with no balancing, with the layout alone, and as the batch ran."""
-        rows, evenly = (
-            experts.rows,
-            load[np.arange(len(load))[:, None, None], self.layout.expert] * self.layout.even_share,
-        )
+        rows = experts.rows
         late = costs.delay(costs.rounds(self.prefetched, rows.standing), load.sum(1) / rows.ranks)
         times = (
             sum_into(rows.ranks, experts.unbalanced, costs.row_time(load)).max(1),
-            costs.row_time(evenly).sum(2).max(1),
+            costs.row_time(self.layout.evenly(load)).sum(2).max(1),
             costs.row_time(self.pairs).sum(2).max(1) + late + costs.copy * rounds + costs.plan * self.is_planned,
         )
         return np.stack(times, 1, dtype=np.float64)

@@ -75,6 +75,17 @@ class Router:
         experts.followers.append(self._follow)
         self._start_again()
 
+    def _start_again(self) -> None:
+        self.routes: dict[int, Route] = {}
+        self.first_size = 0  # that of the last large batch, for which the first layer's replicas are prefetched
+        self._planners: dict[tuple[int, int], Callable[[torch.Tensor], None]] = {}
+        self._latest: Future[Recorded] | None = None
+        self._latest_small: Future[Recorded] | None = None
+        self._small_sizes, self._small_steps, self._small_recorded = set[int](), 0, 0
+        self.forecasts.reset(self.recorder.tuning)
+        self._first_source = self.forecasts[0].source[0]
+        self.pairs.zero_()
+
     def choose(self, layer: int, tokens: int, *, must_plan: bool = False) -> Route:
         """The route of a batch of so many tokens over all ranks. Every rank must give the same number."""
         route = self.forecasts.route(layer, max(tokens, self.recorder.tuning.min_tokens) if must_plan else tokens)
@@ -133,17 +144,6 @@ class Router:
         """Drop the counters and the history, such as those of warm-up batches, and take up the recorder's tuning."""
         self.recorder.reset()
         self._start_again()
-
-    def _start_again(self) -> None:
-        self.routes: dict[int, Route] = {}
-        self.first_size = 0  # that of the last large batch, for which the first layer's replicas are prefetched
-        self._planners: dict[tuple[int, int], Callable[[torch.Tensor], None]] = {}
-        self._latest: Future[Recorded] | None = None
-        self._latest_small: Future[Recorded] | None = None
-        self._small_sizes, self._small_steps, self._small_recorded = set[int](), 0, 0
-        self.forecasts.reset(self.recorder.tuning)
-        self._first_source = self.forecasts[0].source[0]
-        self.pairs.zero_()
 
     def _follow(self, old: Layout) -> None:
         self.forecasts.follow(old)

@@ -19,7 +19,7 @@ _PREFER_HOT = 1e-3  # between equal gains, the hotter expert leaves more room fo
 def share_out(
     layout: Table, loads: Floats, read: float, rounds: int, domain_size: int, fewest_relayed: int, source: Table
 ) -> Floats:
-    """Returns each row's expected load [ranks, standing + slots], and fills `source` [ranks, slots], which starts at -1.
+    """Returns each row's expected load [ranks, standing + slots], and fills `source` [ranks, slots], given as -1.
 
     layout: [ranks, standing].
     loads: [samples, experts], all above 0. The shares are for the first; the replicas should suit all.
@@ -112,7 +112,7 @@ def _sweep(
 
 @njit(nogil=True, cache=True, inline="always")
 def _fill(rows: Table, load: float, part: Floats, level: Floats, read: float, order: Table) -> None:
-    """Pour one expert's load anew into the coldest of its rows' ranks. Each row gets none, or at least a read's worth."""
+    """Pour one expert's load anew into the coldest of its rows' ranks. Each gets none, or at least a read's worth."""
     for number in range(len(rows)):
         rank, row = rows[number, 0], rows[number, 1]
         level[rank] -= _time(part[rank, row], read)
