@@ -43,9 +43,9 @@ def new_balancer() -> Balancer:
         banks=[Bank(RANKS, rows.slots, device, null[:, 0].clone())],
         readers=[],
     )
-    recorder = Recorder(store.map, Tuning(Costs(copy=1600), 4096, RANKS), prefetch=True)
+    recorder = Recorder(store.map, Tuning(Costs(copy=1600), 4096, RANKS, TOP_K), prefetch=True)
     router = Router(recorder, rank=1, max_pairs=max_pairs, backend=config.kernels)
-    return Balancer(router, recorder.tuning.min_tokens, store, config, bank=0, max_pairs=max_pairs)
+    return Balancer(router, store, config, bank=0, max_pairs=max_pairs)
 
 
 def measure(rounds: int) -> dict[str, float]:

@@ -3,7 +3,6 @@
 from functools import partial
 
 import torch
-from ultraep_kernels.route_home import bind_route_home
 
 from benchmarks.gpu_check.bench import Bench, Figures, at_most
 from benchmarks.plan_cost import KINDS, plan_times
@@ -28,12 +27,12 @@ def measure(bench: Bench) -> Figures:
     )
     recorder = Recorder(experts, Tuning(Costs(COPY_COST // ranks), 1, ranks), prefetch=False)
     router, out = Router(recorder, rank=1, max_pairs=ids.numel(), backend="triton"), torch.empty_like(ids)
-    route_home = bind_route_home(experts.position[0], rows.standing, rows.per_rank, "triton")
 
     def count_and_reroute(is_spread: bool) -> None:
         router.count(0, ids, None, (lambda counts, summed: None) if is_spread else None)
         router.reroute(0, ids, out)
 
+    router.choose(0, tokens)
     router.count(0, ids, None, lambda counts, summed: summed.copy_(counts))
     router.plan(0)
     plans = plan_times(ranks, model.experts, SLOTS, device, "triton", bench.microseconds)
@@ -42,5 +41,5 @@ def measure(bench: Bench) -> Figures:
         **{f"plan, {kind}": at_most(35, time) for kind, time in zip(KINDS, plans, strict=True)},
         "count and reroute": at_most(20, bench.microseconds(partial(count_and_reroute, False))),
         "count and reroute, spread": at_most(20, bench.microseconds(partial(count_and_reroute, True))),
-        "route home, 64 tokens": bench.microseconds(partial(route_home, ids[:64], out[:64])),
+        "table, 64 tokens": bench.microseconds(partial(router.look_up, 0, ids[:64], None, out[:64], False)),
     }

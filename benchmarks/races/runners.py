@@ -43,7 +43,8 @@ def _default_server(race: Race, experts: int) -> Cluster:
 
 
 def _ours(history: np.ndarray, batches: np.ndarray, cluster: Cluster) -> float:
-    simulation = Simulation(cluster, choose_layout(as_traffic(history, [batches]), cluster))
+    traffic = as_traffic(history, [batches])
+    simulation = Simulation(cluster, choose_layout(traffic, cluster), traffic)
     simulation.run(batches[:WARM_UP])
     return simulation.run(batches[WARM_UP:]).time(COSTS)
 

@@ -4,15 +4,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from ultraep_kernels.route_home import bind_route_home
 
 import ultraep_kernels
 from tests.support.compile import TARGETS, compile_launches, kernels_in
 from ultraep_kernels import Plan, plan
 from ultraep_kernels.count import Tally, bind_count
+from ultraep_kernels.lookup import bind_lookup, table_width
 from ultraep_kernels.planner import bind_plan
 from ultraep_kernels.reduce import reduce
 from ultraep_kernels.reroute import bind_reroute
+from ultraep_kernels.split import bind_split
 from ultraep_kernels.stream import Addresses, Bank, bind_stream
 
 
@@ -27,7 +28,12 @@ def launch():
         bind_plan(len(position), planned, 1600, ranks, planned.slot_expert, out_load=loads[1], **triton)(loads[0])
         bind_plan(len(position), planned, 1600, 8, planned.slot_expert, read_cost=222, **triton)(loads[0])
         bind_reroute(position, tally, planned.slot_expert, planned.slot_quota, **triton)(ids, is_padding, ids, True)
-        bind_route_home(position, homes, homes + slots, **triton)(ids, ids)
+        tables = torch.zeros(2, table_width(len(position), ranks * (homes + slots)), dtype=torch.int32)
+        pairs, sizes = tables.new_zeros(2, ranks, homes + slots), {"experts": len(position), "standing": homes}
+        bind_lookup(tables, pairs, **sizes, rank=1, **triton)(ids, is_padding, ids, 1, 1, True)
+        tally, links = Tally(len(position), 1, ranks, ids.numel(), "cpu", ranks), tables.new_zeros(2, ranks)
+        bind_split(links, tables.new_zeros(2, 2 * ranks), tally, 222, 8, **triton)(1, True)
+        bind_reroute(position, tally, *vars(planned).values(), links=links, **triton)(ids, is_padding, ids, True)
     table = torch.zeros(ranks, 4, dtype=torch.int64)
     reduce(planned.slot_expert, table[:, 0].clone(), out=torch.zeros(homes, 2**16), rank=1, **triton)
     for flags in (None, table[:, 0].clone()):

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 import torch
-from ultraep_kernels.route_home import bind_route_home
 
 from tests.kernels.batches import Batch, on_each_backend, random_plan, random_position, realised, tables_of
 from ultraep_kernels import Plan
@@ -70,17 +69,6 @@ def test_ids_can_be_rerouted_in_place_from_an_unaligned_start(device):
         bind_count(position, tally, backend)(ids, no_padding)
         bind_reroute(position, tally, *tables_of(plan, place), backend=backend)(ids, no_padding, ids, False)
         assert fenced.tolist() == [[5] * 3, *batch.expected_ids(plan).tolist(), [5] * 3]
-
-
-@pytest.mark.parametrize("dtype", [np.int32, np.int64])
-@pytest.mark.parametrize("tokens", [0, 1, 300])
-def test_routing_home_is_rerouting_with_the_empty_plan(device, tokens, dtype):
-    random = np.random.default_rng(tokens)
-    batch = Batch.random(random, tokens, 4, random_position(random, 60, 64), 64, dtype=dtype)
-    for backend, place in on_each_backend(device):
-        ids, position, _ = batch.tensors(place)
-        bind_route_home(position, 8, 8 + 3, backend)(ids, ids)
-        np.testing.assert_array_equal(ids.cpu(), batch.expected_ids(Plan.empty(8, 3)), backend)
 
 
 @pytest.mark.parametrize(("tokens", "ranks", "homes", "slots"), [(8192, 64, 4, 2), (5001, 256, 8, 8), (9000, 8, 32, 4)])

@@ -38,7 +38,7 @@ def test_a_named_model_gives_memory_speed_and_the_break_even_size(replay):
     assert (
         1 < ours["modelled_prefill_speedup"] < ours["modelled_expert_speedup"] < large["policies"]["none"]["imbalance"]
     )
-    assert small["policies"]["ultraep"]["modelled_expert_speedup"] < 1
+    assert small["policies"]["ultraep"]["modelled_expert_speedup"] == 1  # no plan, and so no loss
     assert 1000 < ours["break_even_tokens"] < 500_000
 
 

@@ -89,7 +89,7 @@ def test_eplb_gets_the_same_history_and_redundant_experts(replay):
         return replay("trace.npy", "--axes", "steps,layers,experts", "--ranks", 4, *args)["policies"]["eplb"]
 
     assert eplb("--history", "history.npy", "--redundant", 0)["imbalance"] == pytest.approx(9600 / 3000)
-    assert eplb("--history", "other.npy", "--redundant", 4)["imbalance"] > 3
+    assert eplb("--history", "other.npy", "--redundant", 4)["imbalance"] > 1.5
     fitted = eplb("--history", "history.npy", "--redundant", 4)
     assert fitted["worst_imbalance"] < 1.05
     assert fitted["copies"] == 0

@@ -25,7 +25,9 @@ def started(group, **settings):
 
 def tuning_of(model):
     found = model.balancer.router.recorder.tuning
-    assert [balancer.min_tokens for balancer in model.banks] == [found.min_tokens] * 2
+    assert [[bank.route_for(0, found.min_tokens - less).is_large for less in (0, 1)] for bank in model.banks] == [
+        [True, False]
+    ] * 2
     return found
 
 

@@ -12,7 +12,13 @@ from ultraep_vllm.runtime.tuning import Tuning
 
 def router_of(layers, experts=4, ranks=2, slots=1):
     experts = ExpertMap.linear(Rows.for_experts(experts, ranks, slots), layers, experts, torch.device("cpu"))
-    return Router(Recorder(experts, Tuning(Costs(5), 1, ranks), prefetch=True))
+    return Router(Recorder(experts, Tuning(Costs(5, window=5), 1, ranks), prefetch=True))
+
+
+def plan(router, layer, load):
+    router.choose(layer, 120)
+    router.tally.counts[0] = load
+    router.plan(layer)
 
 
 def run(router, loads):
@@ -21,13 +27,13 @@ def run(router, loads):
     placed = torch.from_numpy(layout.by_position(np.array([[0] * 4 if each is None else each for each in loads])))
     for layer, load in enumerate(loads):
         if load is not None:
-            router.plan(layer, placed[layer])
+            plan(router, layer, placed[layer])
     router.finish()
     return router.recorder.report(Setup("", "ultraep", "cpu", 2))
 
 
 def test_a_worked_example():
-    """In the third batch layer 1 has its replica prefetched. Layer 3 does not, because layer 2 never runs."""
+    """In the third batch layers 0 and 1 have a replica prefetched. Layer 3 has not, as layer 2 never runs."""
     router, load = router_of(4), [90, 10, 20, 0]
     for _ in range(3):
         totals = run(router, [load, load, None, load]).totals
@@ -35,8 +41,8 @@ def test_a_worked_example():
     assert (totals.imbalance_before[0], totals.imbalance_planned[0]) == (pytest.approx(3 * 100 / 60), 3)
     assert (totals.rank_before[0].tolist(), totals.rank_planned[0].tolist()) == ([300, 60], [180, 180])
     assert (totals.shed[0].tolist(), totals.borrowed[0].tolist()) == ([120, 0, 0, 0], [0, 120])
-    assert totals.prefetches.tolist() == [0, 1, 0, 0]
-    assert totals.copies.tolist() == totals.rounds.tolist() == [3, 2, 0, 3]
+    assert totals.prefetches.tolist() == [1, 1, 0, 0]
+    assert totals.copies.tolist() == totals.rounds.tolist() == [2, 2, 0, 3]
 
 
 def test_counters_follow_an_expert_that_moves():
@@ -51,14 +57,31 @@ def test_counters_follow_an_expert_that_moves():
     assert report.home.tolist() == [[1, 1, 0, 0]]
 
 
-def test_a_prediction_for_an_older_layout_is_dropped():
+def test_a_forecast_for_an_older_layout_is_dropped():
     router, loads = router_of(3), [[90, 10, 20, 0]] * 3
     run(router, loads)
     router.recorder.map.publish(np.array([[[0, 1], [2, 3]], [[0, 1], [2, 3]], [[1, 0], [2, 3]]]))
     run(router, loads)
-    assert router.predicted[:, 1, 0].tolist() == [-1, 0, -1]
+    assert router.forecasts.source[router.first_size, :, 1, 0].tolist() == [0, 0, -1]
     run(router, loads)
-    assert router.predicted[:, 1, 0].tolist() == [-1, 0, 1]
+    assert router.forecasts.source[router.first_size, :, 1, 0].tolist() == [0, 0, 1]
+
+
+def test_a_rearrangement_that_comes_layer_by_layer_is_one_entry():
+    router, old, new = router_of(2), [[0, 1], [2, 3]], [[0, 3], [2, 1]]
+    run(router, [[60, 40, 10, 10]] * 2)
+    for layouts in ([[new, old], [new, new]], [[new, new]], [[old, new]]):  # the second changes nothing
+        router.recorder.begin_rearrangement()
+        for layout in layouts:
+            router.recorder.map.publish(np.array(layout))
+    report = router.recorder.report(None)
+    assert [(each.number, each.batch, each.layers, each.moved) for each in report.rearrangements] == [
+        (1, 1, 2, 4),
+        (2, 1, 1, 2),
+    ]
+    first = report.rearrangements[0]
+    assert (first.imbalance_before, first.imbalance_after) == pytest.approx((100 / 60, 70 / 60))
+    assert (report.rearranged, report.moved) == (2, 6)
 
 
 def test_totals_stay_exact_while_only_the_latest_batches_are_kept():
@@ -98,6 +121,6 @@ def test_a_pipeline_reports_the_batches_that_every_stage_has():
 
 def test_a_large_model_keeps_fewer_batches():
     router = router_of(60, experts=256, ranks=64, slots=2)
-    router.plan(0, torch.ones(256, dtype=torch.int32))
+    plan(router, 0, torch.ones(256, dtype=torch.int32))
     batch = router.finish().result().batch
     assert 8 <= router.recorder.recent.maxlen <= RECENT_BYTES / batch.nbytes

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from ultraep_kernels.route_home import bind_route_home
 
 from tests.support import gpu
+from ultraep_kernels.count import Tally, bind_count
 from ultraep_vllm.runtime.errors import BalancerError
 from ultraep_vllm.runtime.side_stream import StreamLane
 
@@ -37,16 +37,17 @@ def test_side_work_waits_until_something_waits_for_it(side):
 def test_a_graph_runs_nothing_until_it_is_replayed_and_then_in_either_order(side, schedule, seen):
     lane, job, counter = side
     graph, ids = torch.cuda.CUDAGraph(), torch.zeros(1, 1, dtype=torch.int32)
-    route_home = bind_route_home(torch.ones(1, dtype=torch.int32), 2, 3, "triton")
+    tally = Tally(1, 0, 1, 1, "cpu")
+    count = bind_count(ids[0], tally, "triton")
     with torch.cuda.graph(graph):
         wait = lane.submit(job)
         unordered = counter.clone()
         wait()
-        route_home(ids, ids)
-    assert (counter, ids) == (0, 0)
+        count(ids, torch.zeros(0, dtype=torch.bool))
+    assert (counter, tally.counts[0]) == (0, 0)
     gpu.installed().queue.schedule = schedule
     graph.replay()
-    assert (counter, ids, unordered) == (1, 1, seen)
+    assert (counter, tally.counts[0], unordered) == (1, 1, seen)
 
 
 def test_a_capture_must_join_its_side_stream(side):

@@ -9,7 +9,7 @@ from tests.support.answers import assert_same_answers
 from tests.support.checkpoints import reference
 from tests.support.serving import balanced, granite, tiny
 
-KERNELS = {f"{name}_kernel" for name in ("count", "plan", "stream", "reroute", "route_home")}
+KERNELS = {f"{name}_kernel" for name in ("count", "plan", "stream", "reroute", "lookup")}
 
 
 def served(model, references, folder, settings):

@@ -91,7 +91,11 @@ def _watched(layers: Sequence[BalancedRoutedExperts], gaps: Gaps, *, is_cut: boo
         for layer in layers:
             SEAMS.wrap("RoutedExperts.forward_modular", experts, on=layer)
             stack.callback(delattr, layer, "forward_modular")
-        for name in ("CUDAGraphWrapper.__call__", "BreakableCUDAGraphCapture.current") if is_cut else ():
-            stack.callback(SEAMS.set, name, SEAMS.get(name))
-            SEAMS.wrap(name, end_of_piece)
+        if is_cut:
+            stack.callback(SEAMS.set, "CUDAGraphWrapper.__call__", SEAMS.get("CUDAGraphWrapper.__call__"))
+            stack.callback(
+                SEAMS.set, "BreakableCUDAGraphCapture.current", SEAMS.get("BreakableCUDAGraphCapture.current")
+            )
+            SEAMS.wrap("CUDAGraphWrapper.__call__", end_of_piece)
+            SEAMS.wrap("BreakableCUDAGraphCapture.current", end_of_piece)
         yield sizes

@@ -13,6 +13,7 @@ from ultraep_vllm.report import Batches, Floats, Table, joined, sum_into
 from ultraep_vllm.runtime.costs import Costs
 from ultraep_vllm.runtime.expert_map import ExpertMap, Layout, Rows
 from ultraep_vllm.runtime.forecast import Forecast
+from ultraep_vllm.runtime.history import Traffic
 from ultraep_vllm.runtime.recorder import Recorder
 from ultraep_vllm.runtime.routed import Routed
 from ultraep_vllm.runtime.routing import Router
@@ -81,14 +82,17 @@ class Simulation:
     """Feed it a trace's steps in order.
 
     layout: each standing row's expert [layers, ranks, standing], or each expert's rank [layers, experts].
+    history: what the server has seen before.
     """
 
-    def __init__(self, cluster: Cluster, layout: NDArray[np.integer]) -> None:
+    def __init__(self, cluster: Cluster, layout: NDArray[np.integer], history: Traffic | None = None) -> None:
         first = Layout.of(layout) if layout.ndim == 3 else Layout.of_homes(layout, cluster.ranks)
         rows = Rows(cluster.ranks, first.expert.shape[2], cluster.slots, redundant=cluster.redundant)
         tuning = Tuning(cluster.costs, cluster.min_tokens, cluster.domain_size, cluster.top_k, cluster.always_plans)
         self.map = ExpertMap(rows, first, torch.device("cpu"))
         self.recorder = Recorder(self.map, tuning, prefetch=cluster.prefetch)
+        if history is not None:
+            self.recorder.history.start_from(history)
         self._router, self._random = Router(self.recorder, max_pairs=MAX_PAIRS), np.random.default_rng(0)
 
     def batches(self, loads: Table) -> Batches:

@@ -21,7 +21,7 @@ def unbalanced_homes(trace: Trace, ranks: int) -> Counts:
 
 def start_server(trace: Trace, cluster: Cluster, history: Traffic | None) -> Server:
     if history is not None:
-        return Server(cluster, {0: choose_layout(history, cluster)})
+        return Server(cluster, {0: choose_layout(history, cluster)}, history)
     recording, first = trace.recording, Layout.of_homes(unbalanced_homes(trace, cluster.ranks), cluster.ranks).expert
     shape = cluster.ranks, cluster.domain_size, cluster.redundant
     if shape == (recording.ranks, recording.domain_size, recording.redundant):

@@ -13,6 +13,7 @@ from ultraep_vllm.placement.simulation import Cluster, Outcome, Simulation
 from ultraep_vllm.replay.plans import Plans
 from ultraep_vllm.report import Floats, Table, joined, sum_into
 from ultraep_vllm.runtime.expert_map import Layout
+from ultraep_vllm.runtime.history import Traffic
 
 
 class Unbalanced:
@@ -73,9 +74,11 @@ class Placed:
 class Server:
     """`layouts` [layers, ranks, standing] go by each one's first step. If it `rehomes`, it finds the later ones."""
 
-    def __init__(self, cluster: Cluster, layouts: Mapping[int, Table], *, rehomes: bool = False) -> None:
+    def __init__(
+        self, cluster: Cluster, layouts: Mapping[int, Table], history: Traffic | None = None, *, rehomes: bool = False
+    ) -> None:
         self._cluster, self._layouts, self._rehomes = cluster, layouts, rehomes
-        self._simulation, self._steps = Simulation(cluster, layouts[0]), 0
+        self._simulation, self._steps = Simulation(cluster, layouts[0], history), 0
         self.plans: Plans | None = None
 
     @property

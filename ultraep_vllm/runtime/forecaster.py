@@ -12,11 +12,12 @@ from ultraep_kernels.split import split_twin
 from ultraep_vllm.report import Batches, Counts, Floats, Table
 from ultraep_vllm.runtime.expert_map import Layout, Rows
 from ultraep_vllm.runtime.forecast import Forecast
+from ultraep_vllm.runtime.history import History, Outlook, shares_of
 from ultraep_vllm.runtime.routed import planned_pairs
 from ultraep_vllm.runtime.shares import share_out
 from ultraep_vllm.runtime.tuning import Tuning
 
-_KEPT = 0.75  # of a moving average, at each new sample
+_KEPT_SAVING = 0.9  # of the evidence on whether plans pay
 _SAMPLES = 4  # the latest batches, which show how the load varies
 _STALE = 8  # batches after which the forecast for another size is made again
 _UNSEEN = 1e-3  # pairs expected of an expert that has had none, so that it still has a row
@@ -55,29 +56,30 @@ class _Size:
 class Forecaster:
     """It sees only loads by expert, which are exact and the same on every rank, so every rank's results are too."""
 
-    def __init__(self, rows: Rows, layers: int, experts: int, tuning: Tuning, *, prefetch: bool) -> None:
+    def __init__(self, rows: Rows, history: History, tuning: Tuning, *, prefetch: bool) -> None:
         self._rows, self._tuning, self._prefetch, self._planner = rows, tuning, prefetch, HostPlanner(rows, tuning)
-        # Prefills and decoding favour different experts, so large and small batches each have their moving sum.
-        self._large, self._small = np.zeros((2, layers, experts))
+        # Prefills and decoding favour different experts, so large and small batches each have their own view.
+        self._large, self._small = Outlook(history, lag=2), Outlook(history, lag=1)
         self._latest, self._sizes, self._batches = deque[Counts](maxlen=_SAMPLES), dict[int, _Size](), 0
 
     def after_small(self, layout: Layout, load: Counts, pairs: dict[int, int]) -> dict[int, Forecast]:
         """`load` [layers, experts] is of several batches. `pairs` has a batch's pairs for each of their sizes."""
-        self._small = self._small * _KEPT + load
+        self._small.add(load)
         if not self._rows.redundant:
             return {}
-        return {size: self._forecast(layout, [self._small], each, 0) for size, each in pairs.items()}
+        return {size: self._forecast(layout, [self._small.shares], each, 0) for size, each in pairs.items()}
 
     def after_large(self, size: int, used: Forecast, batch: Batches, load: Counts) -> dict[int, Forecast]:
         """`used` is the forecast under which `batch` ran, with `load` [layers, experts]."""
         if self._tuning.always_plans and not self._prefetch and not self._rows.redundant:
             return {}
-        self._large, self._batches = self._large * _KEPT + load, self._batches + 1
+        self._batches += 1
+        self._large.add(load)
         self._latest.append(load)
         known = self._sizes.setdefault(size, _Size(np.zeros(len(load))))
         known.pairs.append(int(load.sum(1).max()))
         if not self._tuning.always_plans:
-            known.saving = known.saving * _KEPT + self._savings(used, batch, load)
+            known.saving = known.saving * _KEPT_SAVING + self._savings(used, batch, load)
         stalest = min(self._sizes, key=lambda each: self._sizes[each].forecast_at)
         due = {size, stalest} if self._sizes[stalest].forecast_at + _STALE <= self._batches else {size}
         return {each: self._for_large(used.layout, self._sizes[each]) for each in sorted(due)}
@@ -85,15 +87,13 @@ class Forecaster:
     def _for_large(self, layout: Layout, known: _Size) -> Forecast:
         known.forecast_at, pairs = self._batches, min(known.pairs)  # the smallest batch hides the least
         rounds = self._tuning.costs.hidden_rounds(pairs / self._rows.ranks) * self._prefetch
-        forecast = self._forecast(layout, [self._large, *self._latest] if rounds else [self._large], pairs, rounds)
-        # Until a forecast has been tried on a batch, nothing says that the table is enough.
+        forecast = self._forecast(layout, [self._large.shares, *(self._latest if rounds else ())], pairs, rounds)
         forecast.plans[:] = known.saving >= 0
         return forecast
 
     def _forecast(self, layout: Layout, samples: list[Floats | Counts], pairs: int, rounds: int) -> Forecast:
-        costs, loads = self._tuning.costs, np.stack(samples, 1).astype(float)
-        totals, plain = loads.sum(2, keepdims=True), Forecast.plain(layout, self._rows.slots)
-        loads, is_informed = loads * pairs / np.where(totals > 0, totals, 1) + _UNSEEN, totals[:, 0, 0] > 0
+        costs, plain = self._tuning.costs, Forecast.plain(layout, self._rows.slots)
+        loads, is_informed = shares_of(np.stack(samples, 1)) * pairs + _UNSEEN, np.asarray(samples[0].any(1))
         settings = float(costs.read), rounds, self._tuning.domain_size, costs.fewest_relayed
         for layer in np.flatnonzero(is_informed):
             plain.expected[layer] = share_out(layout.expert[layer], loads[layer], *settings, plain.source[layer])
@@ -106,7 +106,7 @@ class Forecaster:
         # The hash scatters each expert's pairs around their shares.
         table = (costs.row_time(mean).sum(2) + np.sqrt((mean * (1 - used.share)).sum(2))).max(1)
         plan = costs.time(costs.row_time(load).sum(1) / self._rows.ranks, 0)  # no plan is quicker
-        is_tried = used.is_informed & load.any(1)
+        is_tried = load.any(1)
         for layer in np.flatnonzero(is_tried & (plan < table)):
             pairs, rounds = batch.pairs[0, layer], batch.rounds[0, layer]
             if not batch.is_planned[0, layer]:

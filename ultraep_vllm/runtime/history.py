@@ -1,13 +1,16 @@
-"""The long view of the load, from which a layout is chosen."""
+"""The long view of the load, from which a layout is chosen, and the short one, from which the next batch is forecast."""
 
 import math
+from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
 
 from ultraep_vllm.report import Counts, Floats
 
-_KEPT = 0.9973  # of the history at each step, so that it halves in 256
+_STEPS = 370  # of a full history: each step keeps all but this part, so that it halves in 256
+_KEPT_RECENT, _KEPT_TRUST = 0.5, 0.95  # at each sample of the load
+_FIRST_TRUST = 0.5  # until a forecast has met a sample
 
 
 @dataclass(frozen=True)
@@ -22,15 +25,49 @@ class History:
     def __init__(self, layers: int, experts: int) -> None:
         self._load, self._pairs, self._squares = np.zeros((layers, experts)), 0.0, 0.0
 
+    def start_from(self, traffic: Traffic) -> None:
+        batches, typical = min(traffic.batches, _STEPS), float(traffic.load.sum(1).max())
+        self._load, self._pairs, self._squares = traffic.load * batches, typical * batches, typical**2 * batches
+
     def add(self, load: Counts, steps: int = 1) -> None:
         """`load` [layers, experts] is the sum over so many steps."""
         # Products round alike on every host; powers may not.
-        kept, pairs = math.prod([_KEPT] * steps), float(load.sum(1).max())
+        kept, pairs = math.prod([1 - 1 / _STEPS] * steps), float(load.sum(1).max())
         self._load = self._load * kept + load
         self._pairs, self._squares = self._pairs * kept + pairs, self._squares * kept + pairs**2 / steps
 
     @property
     def traffic(self) -> Traffic:
         typical = self._squares / (self._pairs or 1)  # the size of the batch that the average pair is in
-        total = self._load.sum(1, keepdims=True)
-        return Traffic(self._load * typical / np.where(total > 0, total, 1), self._pairs / (typical or 1))
+        return Traffic(shares_of(self._load) * typical, self._pairs / (typical or 1))
+
+
+class Outlook:
+    """The experts' shares in the next batches: the history's, moved towards those of the last few.
+
+    How far is a least-squares fit to the batches so far. After a lasting shift that is all the way. Where the mix of
+    requests changes from batch to batch, it is hardly at all. A forecast serves the sample `lag` after its own.
+    """
+
+    def __init__(self, history: History, lag: int) -> None:
+        self._history, self._recent = history, history.traffic.load * 0
+        self._earlier, self._sums = deque[tuple[Floats, Floats]](maxlen=lag), np.zeros(2)
+        self.shares = self._recent
+
+    def add(self, load: Counts) -> None:
+        """`load` [layers, experts], of one batch or of several small ones, is already in the history."""
+        if len(self._earlier) == self._earlier.maxlen:
+            usual, lean = self._earlier[0]
+            found = (shares_of(load) - usual) * load.any(1, keepdims=True)
+            self._sums = self._sums * _KEPT_TRUST + np.array([(found * lean).sum(), (lean * lean).sum()]) * load.sum()
+        self._recent = self._recent * _KEPT_RECENT + load
+        usual, has_load = shares_of(self._history.traffic.load), self._recent.any(1, keepdims=True)
+        lean = (shares_of(self._recent) - usual) * has_load
+        self._earlier.append((usual, lean))
+        trust = np.clip(self._sums[0] / self._sums[1], 0, 1) if self._sums[1] else _FIRST_TRUST
+        self.shares = (usual + trust * lean) * has_load
+
+
+def shares_of(load: Counts | Floats) -> Floats:
+    total = load.sum(-1, keepdims=True)
+    return np.asarray(load / np.where(total > 0, total, 1))

@@ -21,8 +21,8 @@ from ultraep_vllm.runtime.group import AllReduce
 from ultraep_vllm.runtime.recorder import Recorded, Recorder
 from ultraep_vllm.runtime.routed import Routed, planned_pairs
 
-# Small batches are added up over the ranks after each of the first few, and then once in so many.
-_FIRST_SMALL, _SMALL_EVERY = 8, 32
+_SMALL_EVERY = 32  # small batches are added up over the ranks once in so many; at first after 1, 2, 4 and so on
+_SMALL_LAG = 2  # steps that their forecast has, before a step would wait for it
 
 
 class Router:
@@ -70,7 +70,7 @@ class Router:
             bank=(bank, rows.banks),
             backend=backend,
         )
-        self._no_padding = self._is_padding = tally.counts.new_zeros(0, dtype=torch.bool)
+        self._no_padding = self._is_padding = torch.zeros(0, dtype=torch.bool, device=self._device)
         self._is_spread = False
         experts.followers.append(self._follow)
         self._start_again()
@@ -130,8 +130,11 @@ class Router:
         if small := {route.size for route in routes.values() if not route.is_large}:
             self._small_sizes |= small
             self._small_steps += 1
-            if self._small_steps <= _FIRST_SMALL or self._small_steps % _SMALL_EVERY == 0:
+            if self._small_steps.bit_count() == 1 or self._small_steps % _SMALL_EVERY == 0:
                 self._record_small(self._map.layout)
+            elif self._small_steps == self._small_recorded + _SMALL_LAG:
+                self._take_up(self._latest_small)
+                self._latest_small = None
         if not (large := {layer: route for layer, route in routes.items() if route.is_large}):
             return None
         size = max(route.size for route in large.values())

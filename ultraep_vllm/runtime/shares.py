@@ -12,6 +12,7 @@ from ultraep_vllm.report import Floats, Table
 _SWEEPS, _LAST_SWEEPS = 3, 40  # over all experts: between replicas, and at most at the end
 _SETTLED = 1e-4  # of the mean rank's time: a smaller change ends the sweeps
 _WORTH_A_COPY = 1e-3  # of the mean rank's time: the least that a replica must move
+_MARGIN = 1.3  # a row's load may well come this much higher than expected
 _PREFER_HOT = 1e-3  # between equal gains, the hotter expert leaves more room for a batch that differs
 
 
@@ -80,6 +81,7 @@ def share_out(
         for sample in range(len(loads)):
             _fill(rows[expert, : count[expert]], loads[sample, expert], parts[sample], levels[sample], read, order)
     _sweep(rows, count, loads[0], parts[0], levels[0], read, order, _LAST_SWEEPS, mean)
+    _shave(rows, count, parts[0], levels[0], read)
     return np.asarray(parts[0])
 
 
@@ -136,6 +138,23 @@ def _fill(rows: Table, load: float, part: Floats, level: Floats, read: float, or
     for number in range(used):
         rank, row = rows[order[number], 0], rows[order[number], 1]
         level[rank] += _time(part[rank, row], read)
+
+
+@njit(nogil=True, cache=True)
+def _shave(rows: Table, count: Table, part: Floats, level: Floats, read: float) -> None:
+    """Relieve the busiest ranks by splits that leave rows under a read, which the sum of squares never makes."""
+    for expert in np.flatnonzero(count > 1):
+        for rank, row in rows[expert, : count[expert]]:
+            for other, its_row in rows[expert, : count[expert]]:
+                load, theirs = part[rank, row], part[other, its_row]
+                half = (load + theirs) / 2
+                shed, taken = _time(load, read) - _time(half, read), _time(half, read) - _time(theirs, read)
+                feared = level[rank] + _time(load * _MARGIN, read) - _time(load, read)
+                is_safer = level[other] + taken < min(feared, level.max() + 1) and level.max() < feared + read
+                if theirs < read < load * _MARGIN and is_safer:
+                    part[rank, row] = part[other, its_row] = half
+                    level[rank] -= shed
+                    level[other] += taken
 
 
 @njit(nogil=True, cache=True, inline="always")
