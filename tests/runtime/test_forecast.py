@@ -8,7 +8,7 @@ import pytest
 from ultraep_vllm.placement.simulation import Cluster, Simulation
 from ultraep_vllm.runtime.costs import Costs
 from ultraep_vllm.runtime.expert_map import linear_homes
-from ultraep_vllm.runtime.history import History, Outlook, Traffic
+from ultraep_vllm.runtime.history import Outlook, Traffic
 from ultraep_vllm.runtime.shares import share_out
 
 COSTS = Costs(copy=300, read=40, plan=300, window=700)
@@ -74,11 +74,9 @@ def test_small_batches_alone_refresh_the_shares_of_standing_copies():
 
 @pytest.mark.parametrize(("draws", "trust"), [([1] * 40, 1), (range(1, 41), 0)], ids=["shifted", "changing"])
 def test_the_outlook_follows_a_shift_but_not_a_mix_that_keeps_changing(draws, trust):
-    history, usual = History(1, 16), POPULARITY[1:].mean(0)
-    history.start_from(Traffic(usual[None] * 10_000, 1000))
-    outlook = Outlook(history, lag=2)
+    outlook, usual = Outlook(1, 16, lag=2), POPULARITY[1:].mean(0)
+    outlook.history.start_from(Traffic(usual[None] * 10_000, 1000))
     for draw in draws:
-        history.add(load := np.rint(POPULARITY[draw][None] * 10_000))
-        outlook.add(load)
+        outlook.add(np.rint(POPULARITY[draw][None] * 10_000))
     latest = POPULARITY[draw] - usual
     assert (outlook.shares[0] - usual) @ latest / (latest @ latest) == pytest.approx(trust, abs=0.1)

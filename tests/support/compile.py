@@ -59,7 +59,9 @@ def kernels_in(paths):
     nodes = [node for path in paths for node in ast.walk(ast.parse(Path(path).read_text()))]
     functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
     jitted = {node.name for node in functions if any("triton.jit" in ast.unparse(d) for d in node.decorator_list)}
-    return jitted - {ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)}
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    combiners = [call.args[-1] for call in calls if ast.unparse(call.func) == "tl.associative_scan"]
+    return jitted - {ast.unparse(used) for used in (*(call.func for call in calls), *combiners)}
 
 
 def _compile(launch, targets):

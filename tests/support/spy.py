@@ -1,7 +1,8 @@
-"""A worker extension that notes the load that each row of the expert kernel really receives."""
+"""A worker extension that notes the load that each row of the expert kernel really receives, and each batch's record."""
 
 import json
 import os
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -16,14 +17,32 @@ class Spy:
 
 def received(folder, layers, min_tokens):
     """[batches, layers, ranks, rows], for the batches that were large enough to be planned."""
-    ranks = [[json.loads(line) for line in file.read_text().splitlines()] for file in sorted(Path(folder).iterdir())]
+    ranks = [
+        [json.loads(line) for line in file.read_text().splitlines()] for file in sorted(Path(folder).glob("[0-9]"))
+    ]
     loads = np.array([[rows for tokens, rows in calls if tokens >= min_tokens] for calls in ranks])
     return loads.reshape(len(ranks), -1, layers, loads.shape[-1]).transpose(1, 2, 0, 3)
 
 
-def _install(folder):
-    from ultraep_vllm.cpu.experts import TorchExperts
+def recorded(folder):
+    """The first rank's own description of each large batch."""
+    return [pickle.loads(file.read_bytes()) for file in sorted(Path(folder).glob("batch-*"))]
 
+
+def _install(folder):
+    from vllm.distributed import get_ep_group
+
+    from ultraep_vllm.cpu.experts import TorchExperts
+    from ultraep_vllm.patching import wrap
+    from ultraep_vllm.runtime.recorder import Recorder
+
+    def keep(record, recorder, *args):
+        number, result = recorder._count, record(recorder, *args)
+        if get_ep_group().rank_in_group == 0:
+            Path(f"{folder}/batch-{number:05}").write_bytes(pickle.dumps(result.batch))
+        return result
+
+    wrap(Recorder, "_record", keep)
     apply = TorchExperts.apply
 
     def noting(self, **arguments):

@@ -73,7 +73,7 @@ class Draft:
         home[present] = np.arange(cluster.ranks)[:, None]
         fill(layout, size, room, hottest_first[_copies_in(layout, experts)[hottest_first] == 0], home, expert_size)
         # Rows are left over only where a rank holds most of the experts.
-        for crowded, spare in np.argwhere((layout < 0) & (np.arange(layout.shape[1]) < room[:, None])):
+        for crowded, spare in np.argwhere((layout < 0) & (np.arange(len(layout[0])) < room[:, None])):
             layout[crowded, spare] = hottest_first[_copies_in(layout[crowded], experts)[hottest_first].argmin()]
         # A swap could cut the network, so a bridge moves only if it has an idle copy, and never from its domain.
         bridge_reach = np.where(parts < copies, cluster.domain_size, 1)

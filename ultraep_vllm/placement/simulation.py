@@ -91,9 +91,9 @@ class Simulation:
         tuning = Tuning(cluster.costs, cluster.min_tokens, cluster.domain_size, cluster.top_k, cluster.always_plans)
         self.map = ExpertMap(rows, first, torch.device("cpu"))
         self.recorder = Recorder(self.map, tuning, prefetch=cluster.prefetch)
-        if history is not None:
-            self.recorder.history.start_from(history)
         self._router, self._random = Router(self.recorder, max_pairs=MAX_PAIRS), np.random.default_rng(0)
+        if history is not None:
+            self.recorder.start_from(history)
 
     def batches(self, loads: Table) -> Batches:
         """What a server does with `loads` [steps, layers, experts]. The table's pairs are drawn around its shares."""

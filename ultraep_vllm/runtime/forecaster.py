@@ -12,7 +12,7 @@ from ultraep_kernels.split import split_twin
 from ultraep_vllm.report import Batches, Counts, Floats, Table
 from ultraep_vllm.runtime.expert_map import Layout, Rows
 from ultraep_vllm.runtime.forecast import Forecast
-from ultraep_vllm.runtime.history import History, Outlook, shares_of
+from ultraep_vllm.runtime.history import Outlook, Traffic, shares_of
 from ultraep_vllm.runtime.routed import planned_pairs
 from ultraep_vllm.runtime.shares import share_out
 from ultraep_vllm.runtime.tuning import Tuning
@@ -56,15 +56,19 @@ class _Size:
 class Forecaster:
     """It sees only loads by expert, which are exact and the same on every rank, so every rank's results are too."""
 
-    def __init__(self, rows: Rows, history: History, tuning: Tuning, *, prefetch: bool) -> None:
+    def __init__(self, rows: Rows, layers: int, experts: int, tuning: Tuning, *, prefetch: bool) -> None:
         self._rows, self._tuning, self._prefetch, self._planner = rows, tuning, prefetch, HostPlanner(rows, tuning)
         # Prefills and decoding favour different experts, so large and small batches each have their own view.
-        self._large, self._small = Outlook(history, lag=2), Outlook(history, lag=1)
+        self._large, self._small = Outlook(layers, experts, lag=2), Outlook(layers, experts, lag=1)
         self._latest, self._sizes, self._batches = deque[Counts](maxlen=_SAMPLES), dict[int, _Size](), 0
 
-    def after_small(self, layout: Layout, load: Counts, pairs: dict[int, int]) -> dict[int, Forecast]:
-        """`load` [layers, experts] is of several batches. `pairs` has a batch's pairs for each of their sizes."""
-        self._small.add(load)
+    def start_from(self, traffic: Traffic) -> None:
+        self._large.history.start_from(traffic)
+        self._small.history.start_from(traffic)
+
+    def after_small(self, layout: Layout, load: Counts, steps: int, pairs: dict[int, int]) -> dict[int, Forecast]:
+        """`load` [layers, experts] is of `steps` batches. `pairs` has a batch's pairs for each of their sizes."""
+        self._small.add(load, steps)
         if not self._rows.redundant:
             return {}
         return {size: self._forecast(layout, [self._small.shares], each, 0) for size, each in pairs.items()}

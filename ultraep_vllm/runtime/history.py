@@ -1,4 +1,4 @@
-"""The long view of the load, from which a layout is chosen, and the short one, from which the next batch is forecast."""
+"""The long view of the load, from which a layout is chosen, and the short one, for the next batches."""
 
 import math
 from collections import deque
@@ -43,25 +43,26 @@ class History:
 
 
 class Outlook:
-    """The experts' shares in the next batches: the history's, moved towards those of the last few.
+    """The experts' shares in the next batches: their own history's, moved towards those of the last few.
 
     How far is a least-squares fit to the batches so far. After a lasting shift that is all the way. Where the mix of
     requests changes from batch to batch, it is hardly at all. A forecast serves the sample `lag` after its own.
     """
 
-    def __init__(self, history: History, lag: int) -> None:
-        self._history, self._recent = history, history.traffic.load * 0
+    def __init__(self, layers: int, experts: int, lag: int) -> None:
+        self.history, self._recent = History(layers, experts), np.zeros((layers, experts))
         self._earlier, self._sums = deque[tuple[Floats, Floats]](maxlen=lag), np.zeros(2)
         self.shares = self._recent
 
-    def add(self, load: Counts) -> None:
-        """`load` [layers, experts], of one batch or of several small ones, is already in the history."""
+    def add(self, load: Counts, steps: int = 1) -> None:
+        """`load` [layers, experts] is a sample: the sum over so many steps."""
+        self.history.add(load, steps)
         if len(self._earlier) == self._earlier.maxlen:
             usual, lean = self._earlier[0]
             found = (shares_of(load) - usual) * load.any(1, keepdims=True)
             self._sums = self._sums * _KEPT_TRUST + np.array([(found * lean).sum(), (lean * lean).sum()]) * load.sum()
         self._recent = self._recent * _KEPT_RECENT + load
-        usual, has_load = shares_of(self._history.traffic.load), self._recent.any(1, keepdims=True)
+        usual, has_load = shares_of(self.history.traffic.load), self._recent.any(1, keepdims=True)
         lean = (shares_of(self._recent) - usual) * has_load
         self._earlier.append((usual, lean))
         trust = np.clip(self._sums[0] / self._sums[1], 0, 1) if self._sums[1] else _FIRST_TRUST

@@ -47,9 +47,14 @@ class Recorder:
         self.recent.clear()
         rows, sizes = self.map.rows, (self.map.layers, self.map.experts)
         self.skipped_small, self._count, self._totals = 0, 0, self._totals_of(self._none)
-        self._small, self.history = Small(*np.zeros((2, self.map.layers, rows.ranks), np.int64)), History(*sizes)
+        self._small, self._history = Small(*np.zeros((2, self.map.layers, rows.ranks), np.int64)), History(*sizes)
         self._standing_load = np.zeros((self.map.layers, rows.positions), np.int64)
-        self._forecaster = Forecaster(rows, self.history, self.tuning, prefetch=self.prefetch)
+        self._forecaster = Forecaster(rows, *sizes, self.tuning, prefetch=self.prefetch)
+
+    def start_from(self, traffic: Traffic) -> None:
+        """As if this traffic had come before the first batch."""
+        self._history.start_from(traffic)
+        self._forecaster.start_from(traffic)
 
     def submit(self, fetch: Callable[[], Routed], size: int, used: Forecast) -> "Future[Recorded]":
         """Record a large batch that ran under the forecast `used`, once `fetch` has waited for its tables."""
@@ -62,7 +67,7 @@ class Recorder:
     def traffic(self) -> Traffic:
         """Between the same two steps, every rank gets exactly the same."""
         self.settle()
-        return self.history.traffic
+        return self._history.traffic
 
     def take_standing_load(self, *, wait: bool) -> Table:
         """[layers, positions]: the load recorded since the last call. A replica's counts for its source."""
@@ -131,7 +136,7 @@ class Recorder:
         if not routed.pairs.any():
             return Recorded(batch, {})
         totals = self._totals_of(batch)
-        self.history.add(totals.expert_load)
+        self._history.add(totals.expert_load)
         with self._lock:
             self.recent.append(batch)
             self._standing_load += routed.standing_load
@@ -140,12 +145,12 @@ class Recorder:
 
     def _record_small(self, routed: Routed, steps: int, sizes: dict[int, int]) -> Recorded:
         load, small = routed.load, self._small
-        self.history.add(load, steps)
+        self._history.add(load, steps)
         before = sum_into(self.map.rows.ranks, self.map.unbalanced, load)
         with self._lock:
             self._standing_load += routed.standing_load
         self._small = Small(small.rank_before + before, small.rank_served + routed.pairs.sum(2))
-        return Recorded(self._none, self._forecaster.after_small(routed.layout, load, sizes))
+        return Recorded(self._none, self._forecaster.after_small(routed.layout, load, steps, sizes))
 
     def _follow(self, old: Layout) -> None:
         if (old.version != self.map.layout.version).any():
@@ -153,7 +158,7 @@ class Recorder:
 
     def _record_rearrangement(self, old: Layout, new: Layout, now: float) -> None:
         is_new = self._rearranged_from is None
-        old, traffic = self._rearranged_from = self._rearranged_from or (old, self.history.traffic)
+        old, traffic = self._rearranged_from = self._rearranged_from or (old, self._history.traffic)
         changed = np.flatnonzero(old.version != new.version)
         is_kept = (new.expert[changed, :, :, None] == old.expert[changed, :, None]).any(3) | (new.expert[changed] < 0)
         by_rank = [each.evenly(traffic.load)[changed].sum(2) + np.finfo(float).tiny for each in (old, new)]
