@@ -23,14 +23,18 @@ def skewed_ids(seed, tokens, experts):
 class Model:
     """Every tensor differs between experts and layers. The matrix shares its slots; the bias is too small to."""
 
-    def __init__(self, group, *, experts=8, layers=3, observe=False, banks=1, homes=None, **settings):
+    def __init__(self, group, *, experts=8, layers=3, observe=False, banks=1, homes=None, redundant=0, **settings):
         self.group, self.device = group, group.device
         self.hidden = 512 if group.device.type == "cuda" else 32
         usual = {"slots": 2, "copy_cost": 1, "min_tokens": 16, "kernels": "triton" if gpu.installed() else None}
         self.config = BalancerConfig(**usual | settings)
-        self.rows = Rows.for_experts(experts, group.size, self.config.slots, banks)
+        self.rows = Rows.for_experts(experts, group.size, self.config.slots, banks, redundant)
         homes = linear_homes(layers, experts, group.size) if homes is None else np.array(homes)
-        self.map = ExpertMap(self.rows, Layout.of_homes(homes, group.size), self.device)
+        as_vllms = np.tile(np.arange(experts + redundant) % experts, layers)
+        layout = (
+            Layout.of(as_vllms.reshape(layers, group.size, -1)) if redundant else Layout.of_homes(homes, group.size)
+        )
+        self.map = ExpertMap(self.rows, layout, self.device)
         generator = torch.Generator().manual_seed(0)
         self.matrices = torch.randn(layers, experts, self.hidden, self.hidden, generator=generator).to(self.device)
         self.biases = torch.randn(layers, experts, self.hidden, generator=generator).to(self.device)

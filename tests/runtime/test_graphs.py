@@ -3,10 +3,11 @@
 import itertools
 import random
 
+import numpy as np
 import pytest
 import torch
 
-from tests.runtime.model import Model, skewed_ids
+from tests.runtime.model import TOP_K, Model, skewed_ids
 from tests.support import gpu
 from tests.support.gpu.streams import SCHEDULES
 from tests.support.ranks import run_ranks
@@ -100,6 +101,32 @@ def test_any_subset_of_layers_at_any_sizes_eager_and_captured(ranks, settings):
     for planned, report in run_ranks(ranks, any_layers_in_any_pieces, settings, triton="compiled"):
         assert report.totals.batches.tolist() == planned == report.batches.load(EXPERTS).any(2).sum(0).tolist()
         assert report.totals.prefetches.sum() > 0
+
+
+def graphs_while_tables_and_rows_change(group, min_tokens):
+    """All ranks capture at the start, as in vLLM. Then each decides for itself whether to replay."""
+    passes = Passes(group, redundant=2, copy_cost=20, min_tokens=min_tokens, poison_slots=True)
+    shared, own = np.random.default_rng(0), random.Random(group.rank)
+    whole = {size: [(layer, size) for layer in range(LAYERS)] for size in (SMALL, LARGE)}
+    for steps in whole.values():
+        passes.run([("capture", steps)])
+    for number in range(30):
+        use_schedule(own.choice(SCHEDULES))
+        passes.run([(own.choice(["eager", "replay"]), whole[LARGE if number % 3 else SMALL])], hot=number // 8)
+        if number % 10 == 9:
+            layout = [np.resize(shared.permutation(EXPERTS), (group.size, 5)) for _ in range(LAYERS)]
+            passes.model.move(layout)
+    return passes.model.report()
+
+
+@pytest.mark.parametrize(("min_tokens", "by_table"), [(None, 21), (16, 0)], ids=["table", "plan"])
+def test_a_graph_keeps_its_route_and_follows_new_shares_and_layouts(min_tokens, by_table):
+    for report in run_ranks(2, graphs_while_tables_and_rows_change, min_tokens, triton="compiled"):
+        totals = report.totals
+        assert totals.by_table.tolist() == [by_table] * LAYERS
+        assert totals.expert_load.sum(1).tolist() == [21 * LARGE * TOP_K] * LAYERS
+        assert report.small.rank_served.sum(1).tolist() == [11 * SMALL * TOP_K] * LAYERS
+        assert totals.borrowed.sum() > 0
 
 
 def replicas_missing_in_a_replay(group, cuts):

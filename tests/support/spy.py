@@ -1,4 +1,4 @@
-"""A worker extension that notes the load that each row of the expert kernel really receives, and each batch's record."""
+"""A worker extension that notes the load that each row of the expert kernel receives, and each batch's record."""
 
 import json
 import os
@@ -21,6 +21,7 @@ def received(folder, layers, min_tokens):
         [json.loads(line) for line in file.read_text().splitlines()] for file in sorted(Path(folder).glob("[0-9]"))
     ]
     loads = np.array([[rows for tokens, rows in calls if tokens >= min_tokens] for calls in ranks])
+    loads = loads[:, loads.shape[1] % layers :]  # the start times one layer alone
     return loads.reshape(len(ranks), -1, layers, loads.shape[-1]).transpose(1, 2, 0, 3)
 
 
