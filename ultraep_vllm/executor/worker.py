@@ -102,7 +102,8 @@ class WorkerBalancer:
             logger.info(
                 f"UltraEP self-check passed. Mode {setup.mode}: {len(numbers)} MoE layers, {setup.ranks} ranks in "
                 f"domains of {loading.domain_size}, {setup.slots} slots a rank, copy cost {setup.copy_cost}, "
-                f"batches of {setup.min_tokens} tokens or more are planned."
+                f"batches of {setup.min_tokens} tokens or more are planned"
+                + ("." if setup.always_plans else " where that pays.")
             )
             if setup.min_tokens > largest_batch:
                 logger.warning(
