@@ -1,15 +1,19 @@
 """The routing kernels' times under graph replay, beside their targets on an H100."""
 
+from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 
 from benchmarks.gpu_check.bench import Bench, Figures, at_most
 from benchmarks.plan_cost import KINDS, plan_times
 from benchmarks.scoring import COPY_COST
 from benchmarks.workloads import zipf_loads
+from ultraep_kernels.count import Tally
+from ultraep_kernels.split import bind_split
 from ultraep_vllm.runtime.costs import Costs
-from ultraep_vllm.runtime.expert_map import ExpertMap, Rows
+from ultraep_vllm.runtime.expert_map import ExpertMap, Layout, Rows
 from ultraep_vllm.runtime.recorder import Recorder
 from ultraep_vllm.runtime.routing import Router
 from ultraep_vllm.runtime.tuning import Tuning
@@ -41,5 +45,14 @@ def measure(bench: Bench) -> Figures:
         **{f"plan, {kind}": at_most(35, time) for kind, time in zip(KINDS, plans, strict=True)},
         "count and reroute": at_most(20, bench.microseconds(partial(count_and_reroute, False))),
         "count and reroute, spread": at_most(20, bench.microseconds(partial(count_and_reroute, True))),
+        "split, a redundant expert a rank": bench.microseconds(_split(bench, ranks, router.tally.counts[0])),
         "table, 64 tokens": bench.microseconds(partial(router.look_up, 0, ids[:64], None, out[:64], False)),
     }
+
+
+def _split(bench: Bench, ranks: int, load: torch.Tensor) -> Callable[[], None]:
+    layout = Layout.of((np.arange(len(load) + ranks) % len(load)).reshape(1, ranks, -1))
+    tally = Tally(layout.expert.size, 1, ranks, 1, bench.device, links=ranks)
+    tally.counts[0, : len(load)] = load
+    links, hints = torch.tensor(layout.links[0], device=bench.device), load.new_zeros(1, 2 * ranks)
+    return partial(bind_split(links, hints, tally, 222, min(ranks, 8), "triton"), 0, False)

@@ -1,7 +1,7 @@
 """A prefill at Qwen3-235B's layer shapes through the real balancer, in two processes that share the GPU.
 
-Each layer is attention, then this rank's experts. All 94 layers would not fit, so there are six. No collective runs, so
-the ranks can take turns with the GPU when they are timed, and a pass takes as long as the slower one.
+Each layer is attention, then this rank's experts. All 94 layers would not fit, so there are six. No layer has a
+collective, so the ranks can take turns with the GPU when they are timed. A pass takes as long as the slower one.
 """
 
 import os
@@ -96,9 +96,10 @@ class Prefill:
             if turn == self._group.rank:
                 started = time.perf_counter()
                 output = run()
-                self.balancer.finish()
+                self.balancer.wait_for_slots()
                 torch.cuda.synchronize()
                 seconds = time.perf_counter() - started
+        self.balancer.finish()  # the ranks meet in this, so it cannot be in their turns
         output = output.to("cpu", copy=True)
         dist.all_reduce(output)
         return max(self._group.gather(seconds)) * 1e3, output

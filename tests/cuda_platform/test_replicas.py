@@ -63,12 +63,17 @@ def check_replicas(arguments):
         store.poison(number)
         fill = bind_stream(store.addresses[0][number], store.banks[0], rank=group.rank)
         fill(torch.tensor([[-1, 6], [-1, 2]], dtype=torch.int32), 1, None)
-        tensors = [each for each in reachable_tensors(layer) if each is not layer.expert_map]
+        moved = list(layer.get_expert_weights())  # by EPLB
+        tensors = [
+            each for each in reachable_tensors(layer) if not any(each is it for it in (layer.expert_map, *moved))
+        ]
         per_expert = [each for each in tensors if each.shape[:1] == (rows,)]
         homes = group.gather([raw(each[2]) for each in per_expert])
         assert [raw(each[5]) for each in per_expert] == homes[1 - group.rank]
         differing = {each.data_ptr() for each, *home in zip(per_expert, *homes, strict=True) if home[0] != home[1]}
         assert len(differing) >= (4 if worker.model_config.quantization else 2)
+        assert {len(each) for each in moved} == {store.map.rows.standing}
+        assert differing <= {each.data_ptr() for each in moved}
         others = [raw(each) for each in tensors if each.shape[:1] != (rows,)]
         assert others == group.gather(others)[1 - group.rank]  # static activation scales among them
     return type(layer.quant_method.moe_kernel.fused_experts).__name__

@@ -168,14 +168,16 @@ def test_each_pair_reaches_the_expert_kernel_once_in_a_row_that_holds_its_expert
             assert (in_slots > 0) == batch.is_planned
 
 
-def test_replays_prefetch_and_every_batch_ends_with_the_side_stream_joined(run):
+def test_replays_prefetch_and_a_batch_leaves_only_the_next_ones_first_prefetch_running(run):
     prefetches = 0
     for number, (batch, ranks) in enumerate(each_batch(run)):
         for rank in ranks:
-            assert rank.launches["stream_kernel"] == 2 * LAYERS * batch.is_planned  # a repair and a prefetch
+            # A repair and a prefetch for each layer. The first layer's prefetch was started by the batch before.
+            assert rank.launches["stream_kernel"] == (2 * LAYERS - 1) * batch.is_planned + (number > 0)
             assert rank.launches["lookup_kernel"] == LAYERS * (not batch.is_planned)
+            assert rank.unfinished == batch.is_planned
         before, prefetches = prefetches, ranks[0].counters.totals.prefetches.sum()
-        assert (prefetches > before) == (batch.is_planned and number > 1)  # a prediction is two batches old
+        assert (prefetches > before) == (batch.is_planned and number > 1)  # a forecast is two batches old
 
 
 def test_the_balancers_collectives_go_through_nccl_in_replays_too(run):
@@ -184,7 +186,9 @@ def test_the_balancers_collectives_go_through_nccl_in_replays_too(run):
         for rank in ranks:
             # vLLM gathers batches of unequal sizes with broadcasts of its own.
             for each in SUM if run.engines > 1 else AGREE + SUM:
-                assert rank.collectives[each] == (LAYERS if batch.is_planned and each in run.setup.collectives else 0)
+                # The first small batch is one of those after which the counts are summed, once for all layers.
+                expected = LAYERS * (each in run.setup.collectives) if batch.is_planned else each in SUM
+                assert rank.collectives[each] == expected
 
 
 def start_without_the_graph_hooks(arguments):
