@@ -39,9 +39,10 @@ def install():
 def _load_marks(load, loader, model, config):
     load(loader, model, config)
     for number, layer in enumerate(each for each in model.modules() if isinstance(each, RoutedExperts)):
+        experts = layer.moe_config.num_logical_experts  # a redundant row starts as one of the first experts
         for row, expert in enumerate((layer.expert_map >= 0).nonzero()[:, 0].tolist()):
             for weights in (layer.w13_weight, layer.w2_weight):
-                weights.data[row] = mark(number, expert, layer.global_num_experts)
+                weights.data[row] = mark(number, expert % experts, experts)
 
 
 @stands_in_for("_moe_C::topk_softmax")

@@ -1,0 +1,42 @@
+"""vLLM's EPLB moves rows of our GPU memory, in its real GPU worker, between batches in and out of CUDA graphs."""
+
+import json
+
+import numpy as np
+import pytest
+
+from tests.cuda_platform.test_worker import COMMON, GIVEN
+from tests.support.cuda_platform.models import EXPERTS, LAYERS
+
+
+def serve(arguments):
+    """For each batch: the layout, the routers' ids, and the mark of the row that computed each pair."""
+    from tests.support.cuda_platform import experts
+    from tests.support.cuda_platform.engine import Engine
+    from ultraep_vllm.placement.rehoming import Rehoming
+
+    Rehoming.rearranged = lambda self, traffic, present: np.roll(present, 3, (1, 2))
+    engine, seen = Engine(arguments), []
+    standing = engine.worker.ultraep.loading.map
+    for number in range(200):
+        experts.served.clear()
+        engine.add_request([200, 100, 2][number % 3], new_tokens=1)
+        version = standing.layout.version.min()
+        engine.step()
+        seen.append((version, experts.routed[-LAYERS:], [marks for _, marks in experts.served]))
+        # Every layer has moved twice, and each size of batch has run since.
+        if len(seen) > 2 and seen[-3][0] >= 2:
+            return seen
+    raise AssertionError("the experts did not move")
+
+
+@pytest.mark.parametrize("redundant", [0, 2], ids=["the flag alone", "with --enable-eplb"])
+def test_each_pair_reaches_its_experts_weights_wherever_they_stand(machines, models, redundant):
+    """The stand-in takes work from one thread only, so the mover is the synchronous one."""
+    eplb = {"step_interval": 3, "use_async": False, "num_redundant_experts": redundant}
+    flags = ["--eplb-config", json.dumps(eplb), *["--enable-eplb"] * bool(redundant)]
+    first, second = machines["sm_90"].run(serve, [models["bf16"], *COMMON, *GIVEN, "-tp", 2, *flags], ranks=2)
+    for (_, routed, marks), (_, _, other_marks) in zip(first, second, strict=True):
+        for layer, ids in enumerate(routed):
+            found = marks[layer] + other_marks[layer]
+            assert found[found.any(1)].tolist() == (1 + layer * EXPERTS + ids[ids[:, 0] >= 0]).tolist()
