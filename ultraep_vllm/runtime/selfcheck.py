@@ -83,6 +83,7 @@ def check_plans(balancer: Observer, group: Group, top_k: int, max_tokens: int) -
     if isinstance(balancer, Balancer):
         router.look_up(0, on_device, None, by_table, is_spread=False)
     found = router.source[0].tolist(), router.quota[0].tolist()
+    router.finish()  # so that numba compiles the forecasts now, and not while requests wait
     router.forget()
     plans = group.gather(found)
     with group.together():

@@ -41,7 +41,7 @@ def _call(name, *args, **options):
 
 
 def _launch_only_ours(run, kernel, *args, **options):
-    if kernel.fn.__module__.startswith("ultraep_kernels"):
+    if kernel.fn.__module__.startswith(("ultraep_kernels", "vllm.distributed.eplb")):  # EPLB's one writes the rows
         return run(kernel, *args, **options)
     skipped.add(name := kernel.fn.__name__)
     if name in _INDICES:
