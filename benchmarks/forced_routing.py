@@ -43,6 +43,13 @@ def shuffled(draw: int, layer: int, experts: int) -> torch.Tensor:
     return torch.randperm(experts, generator=torch.Generator().manual_seed(1000 * draw + layer))
 
 
+def onto_one_rank(draw: int, layout: list[int], ranks: int) -> torch.Tensor:
+    """New names under which the hot experts share a rank in `layout`, as they do at first in vLLM's own."""
+    experts, generator = torch.tensor(list(dict.fromkeys(layout))), torch.Generator().manual_seed(draw)
+    blocks = [block[torch.randperm(len(block), generator=generator)] for block in experts.tensor_split(ranks)]
+    return torch.cat(blocks).roll(draw * len(blocks[0]))
+
+
 def _install(folder: Path) -> None:
     from vllm.config import get_current_vllm_config
     from vllm.distributed.eplb.eplb_state import EplbState
@@ -59,6 +66,8 @@ def _install(folder: Path) -> None:
     control: dict[str, Any] = {}
     spent: Counter[str] = Counter()
     rearranging: dict[str, float] = {}  # when the first rearrangement started, and when it ended
+    layouts: list[torch.Tensor] = []  # EPLB's, if there is one
+    names: dict[tuple[int, int], torch.Tensor] = {}  # for each aimed draw and layer
     name = f"{os.getsid(0)}-{os.getpid()}.json"  # a server is a session
 
     def build(original: Callable[..., None], router: object, *args: Any, **kwargs: Any) -> None:
@@ -77,8 +86,16 @@ def _install(folder: Path) -> None:
         if control["skew"] is not None:
             table = forced_ids(control["skew"], layer, experts, ids.shape[1], control["ranks"])
             chosen = table[(control["offset"] + torch.arange(control["end"] - len(ids), control["end"])) % len(table)]
-            ids = (shuffled(control["draw"], layer, experts)[chosen] if control["draw"] else chosen).to(ids)
+            ids = (renamed(layer, experts)[chosen] if control["draw"] else chosen).to(ids)
         return weights, ids
+
+    def renamed(layer: int, experts: int) -> torch.Tensor:
+        if not control["is_aimed"]:
+            return shuffled(control["draw"], layer, experts)
+        if (control["draw"], layer) not in names:
+            layout = layouts[0][layer].tolist() if layouts else list(range(experts))
+            names[control["draw"], layer] = onto_one_rank(control["draw"], layout, control["ranks"])
+        return names[control["draw"], layer]
 
     def rearrange(original: Callable[..., Any], state: Any, is_profile: bool = False, **kwargs: Any) -> Any:
         if not is_profile:
@@ -87,6 +104,7 @@ def _install(folder: Path) -> None:
 
     def step(original: Callable[..., None], state: Any, *args: Any, **kwargs: Any) -> None:
         original(state, *args, **kwargs)
+        layouts[:] = [model.physical_to_logical_map for model in state.model_states.values()]
         if rearranging.keys() == {"start"} and not state._async_rearrangement_in_progress():
             rearranging["end"] = time.monotonic()
             (folder / name).write_text(json.dumps(rearranging))

@@ -4,7 +4,7 @@ The servers stay up side by side, and each round sends the same prompt to every 
 taken within each round; the table gives the medians and the middle half.
 
 The cases named "race" run on vLLM's Transformers backend, where Granite supports EPLB. Each of their servers first
-rearranges on the same traffic, and then takes the three workloads in turn. The other cases keep the layout fixed.
+rearranges on the same traffic, and then takes the workloads in turn. The other cases keep the layout fixed.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import httpx
 import psutil
@@ -50,7 +50,8 @@ class Case(NamedTuple):
     decode: int = 0  # the tokens that each request generates
     dashboards: int = 0
     phase: int = 0  # the workload's turn in the race. All rounds of one come before the next, whose history they are.
-    changes: bool = False
+    # How the hot experts change. A blind draw hardly unbalances two ranks; an aimed one restores `skew` on every server.
+    changes: Literal["blind", "aimed"] | None = None
 
     @property
     def server(self) -> tuple[str, bool, float | None]:
@@ -61,7 +62,8 @@ class Case(NamedTuple):
 WORKLOADS = {  # ours in each, and the least that it should be of EPLB
     "steady prefill": (Case("ultraep", 1.5, phase=1), 1),
     "decoding": (Case("ultraep", 1.5, decode=4, phase=2), 0.98),
-    "changing prefill": (Case("ultraep", 1.5, phase=3, changes=True), 1.15),
+    "prefill, changing blindly": (Case("ultraep", 1.5, phase=3, changes="blind"), 1.15),
+    "prefill, changing onto one rank": (Case("ultraep", 1.5, phase=4, changes="aimed"), 1.15),
 }
 CASES = {
     "uniform, no balancing (the ideal)": Case("none", 1),
@@ -191,9 +193,11 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         folder, turns = Path(stack.enter_context(tempfile.TemporaryDirectory())), itertools.count()
 
-        def control(label: str, skew: float | None = None, offset: int = 0, draw: int = 0) -> None:
+        def control(
+            label: str, skew: float | None = None, offset: int = 0, draw: int = 0, is_aimed: bool = False
+        ) -> None:
             settings = {"label": label, "skew": skew, "offset": offset, "draw": draw, "ranks": args.ranks}
-            (folder / "next.json").write_text(json.dumps(settings | {"turn": next(turns)}))
+            (folder / "next.json").write_text(json.dumps(settings | {"is_aimed": is_aimed, "turn": next(turns)}))
             (folder / "next.json").replace(folder / "control.json")  # a cancelled answer may still be running
 
         control("warm-up")
@@ -213,7 +217,7 @@ def main() -> None:
             now = [(name, case) for name, case in cases.items() if case.phase == phase]
             for name, case in chance.sample(now, len(now)):
                 draw = 1 + number // BATCHES_A_DRAW if case.changes else 0
-                control(name if number >= 0 else "warm-up", case.skew, start, draw)
+                control(name if number >= 0 else "warm-up", case.skew, start, draw, case.changes == "aimed")
                 speed, api_seconds = measure(servers[case.server], case, text[start : start + args.tokens])
                 if number >= 0:
                     speeds[case].append(speed)

@@ -19,10 +19,9 @@ def rearrangements(server):
     return len(re.findall(r"Async EPLB rearranged|Rearranged experts +in", server.log))
 
 
-def logged_steps(server, ranks=2):
-    """The load and the balancedness of each step in vLLM's own log."""
-    steps = re.findall(r"avg_tokens=([\d.]+), max_tokens=\d+, balancedness=([\d.]+)", server.log)
-    return [(float(mean) * ranks, float(balancedness)) for mean, balancedness in steps]
+def logged_loads(server, ranks=2):
+    """Each step's load in vLLM's own log."""
+    return [float(mean) * ranks for mean in re.findall(r"avg_tokens=([\d.]+), max_tokens", server.log)]
 
 
 @pytest.mark.parametrize(
@@ -55,14 +54,17 @@ def test_vllms_policy_sees_the_load_and_evens_it(mode, is_async):
             assert_same_answers(server, model.references[3:4])
             return [now - then for now, then in zip(server.get("layers/2").json()["expert_load"], before, strict=True)]
 
-        first = load_of_one_prompt()
+        def imbalance_of_the_layout():
+            return server.get("stats?window=latest").json()["imbalance_layout"]
+
+        first, early = load_of_one_prompt(), imbalance_of_the_layout()
         assert_same_answers_while_moving(server, model.references, rounds=2)
         assert load_of_one_prompt() == first, "the load must go by expert, wherever it stands"
+        assert imbalance_of_the_layout() < early - 0.1
         assert sum(first) == ALONE / 3
         assert (server.stats()["copies"] > 0) == (mode == "ultraep")
-    # Decoding's load can come in with it.
-    early, *_, late = [balancedness for load, balancedness in logged_steps(server) if ALONE <= load < 1.1 * ALONE]
-    assert early + 0.1 < late
+    # vLLM's own log has that prompt's load too. Decoding's can come in with it.
+    assert any(ALONE <= load < 1.1 * ALONE for load in logged_loads(server))
 
 
 def test_the_flag_alone_moves_the_homes_once_and_then_leaves_them():

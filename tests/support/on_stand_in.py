@@ -52,7 +52,7 @@ def _install(folder):
         (folder / f"rank-{each.store.group.rank}.json").write_text(json.dumps(report))
 
     wrap(balancer, "bind_stream", bind_counting)
-    wrap(balancer.Observer, "finish", finish_and_report)
+    wrap(balancer.Balancer, "finish", finish_and_report)
 
 
 if FOLDER_VARIABLE in os.environ:

@@ -97,7 +97,10 @@ class Forecaster:
 
     def _forecast(self, layout: Layout, samples: list[Floats | Counts], pairs: int, rounds: int) -> Forecast:
         costs, plain = self._tuning.costs, Forecast.plain(layout, self._rows.slots)
-        loads, is_informed = shares_of(np.stack(samples, 1, dtype=np.float64)) * pairs + _UNSEEN, np.asarray(samples[0].any(1))
+        loads, is_informed = (
+            shares_of(np.stack(samples, 1, dtype=np.float64)) * pairs + _UNSEEN,
+            np.asarray(samples[0].any(1)),
+        )
         settings = float(costs.read), rounds, self._tuning.domain_size, costs.fewest_relayed
         for layer in np.flatnonzero(is_informed):
             plain.expected[layer] = share_out(layout.expert[layer], loads[layer], *settings, plain.source[layer])
