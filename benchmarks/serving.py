@@ -50,7 +50,7 @@ class Case(NamedTuple):
     decode: int = 0  # the tokens that each request generates
     dashboards: int = 0
     phase: int = 0  # the workload's turn in the race. All rounds of one come before the next, whose history they are.
-    # How the hot experts change. A blind draw hardly unbalances two ranks; an aimed one restores `skew` on every server.
+    # How the hot experts change. A blind draw hardly unbalances two ranks; an aimed one gives every server `skew`.
     changes: Literal["blind", "aimed"] | None = None
 
     @property

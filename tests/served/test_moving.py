@@ -55,7 +55,7 @@ def test_vllms_policy_sees_the_load_and_evens_it(mode, is_async):
             return [now - then for now, then in zip(server.get("layers/2").json()["expert_load"], before, strict=True)]
 
         def imbalance_of_the_layout():
-            return server.get("stats?window=latest").json()["imbalance_layout"]
+            return server.get("stats", window="latest").json()["imbalance_layout"]
 
         first, early = load_of_one_prompt(), imbalance_of_the_layout()
         assert_same_answers_while_moving(server, model.references, rounds=2)

@@ -138,8 +138,8 @@ class Forecasts:
         # A plan may find a use for a replica that has no share. The table will not.
         is_used = forecast.expected[..., self._map.rows.standing :] > 0
         is_used |= np.array([route.is_planned for route in routes])[:, None, None]
-        self._in_force[size] = forecast = replace(forecast, source=np.where(is_used, forecast.source, -1))
-        upload(forecast.source, self.source[size])
+        self._in_force[size] = replace(forecast, source=np.where(is_used, forecast.source, -1))
+        upload(self._in_force[size].source, self.source[size])
         if not all(route.is_planned for route in routes):
             upload(forecast.tables, self.tables[size])
         if self._map.rows.redundant:

@@ -104,7 +104,9 @@ class Forecaster:
         settings = float(costs.read), rounds, self._tuning.domain_size, costs.fewest_relayed
         for layer in np.flatnonzero(is_informed):
             plain.expected[layer] = share_out(layout.expert[layer], loads[layer], *settings, plain.source[layer])
-        return Forecast(layout, plain.source, plain.expected, is_informed, plain.plans.copy())
+        forecast = Forecast(layout, plain.source, plain.expected, is_informed, plain.plans.copy())
+        _ = forecast.tables, self._rows.redundant and forecast.hints  # made in this thread, and not between two steps
+        return forecast
 
     def _savings(self, used: Forecast, batch: Batches, load: Counts) -> Floats:
         """For each layer, what a plan saved or would have saved on this batch, which its forecast had not seen."""

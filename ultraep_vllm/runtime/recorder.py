@@ -1,26 +1,27 @@
 """Counters, history and forecasts. A thread makes them from each batch's tables, so no step waits for them."""
 
+import copy
 import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from ultraep_vllm.report import Batches, Mode, Rearrangement, Report, Setup, Small, Table, Totals, joined, sum_into
+from ultraep_vllm.report import Batches, Mode, Report, Setup, Small, Table, Totals, joined, sum_into
 from ultraep_vllm.runtime.expert_map import ExpertMap, Layout
 from ultraep_vllm.runtime.forecast import Forecast
 from ultraep_vllm.runtime.forecaster import Forecaster
 from ultraep_vllm.runtime.history import History, Traffic
+from ultraep_vllm.runtime.rearrangements import Rearrangements
 from ultraep_vllm.runtime.routed import Routed
 from ultraep_vllm.runtime.tuning import ExpertShape, Tuning
 
 RECENT_BYTES = 4 * 2**20  # what one report can carry
 _FEWEST_BATCHES, _MOST_BATCHES = 8, 256
-_MOST_REARRANGEMENTS = 32
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,7 @@ class Recorder:
         batch_bytes = sum(table.itemsize * math.prod(table.shape[1:]) for table in vars(self._none).values())
         self.recent = deque[Batches](maxlen=min(max(RECENT_BYTES // batch_bytes, _FEWEST_BATCHES), _MOST_BATCHES))
         self._thread, self._lock = ThreadPoolExecutor(1, "ultraep-recorder"), threading.Lock()
-        self._rearrangements = deque[Rearrangement](maxlen=_MOST_REARRANGEMENTS)
-        self._rearranged_from: tuple[Layout, Traffic] | None = None
-        self._moved_earlier = 0  # by the rearrangements before the latest
+        self._rearrangements = Rearrangements()
         experts.followers.append(self._follow)
         self.reset()
 
@@ -79,7 +78,7 @@ class Recorder:
 
     def begin_rearrangement(self) -> None:
         """The layout's next changes belong to a new rearrangement."""
-        self._thread.submit(setattr, self, "_rearranged_from", None)
+        self._thread.submit(self._rearrangements.begin)
 
     def settle(self) -> None:
         """Wait until every batch so far is recorded."""
@@ -92,14 +91,14 @@ class Recorder:
         with self._lock:
             first = min(max(since, self._count - len(self.recent)), self._count)
             batches, totals = list(self.recent)[len(self.recent) - (self._count - first) :], self._totals
-            rearrangements, moved = list(self._rearrangements), self._moved_earlier
+            changes = copy.copy(self._rearrangements)
         layout, latest = self.map.layout, joined([self._none, *batches])
         return Report(
             *(setup, layout.home, totals, self.skipped_small, first, latest, layout.expert, self._small),
             first_home=self.map.unbalanced,
-            rearrangements=rearrangements,
-            rearranged=sum(each.number for each in rearrangements[-1:]),
-            moved=moved + sum(each.moved for each in rearrangements[-1:]),
+            rearrangements=changes.latest,
+            rearranged=changes.count,
+            moved=changes.moved,
         )
 
     def setup(
@@ -157,22 +156,9 @@ class Recorder:
             self._thread.submit(self._record_rearrangement, old, self.map.layout, time.time())
 
     def _record_rearrangement(self, old: Layout, new: Layout, now: float) -> None:
-        is_new = self._rearranged_from is None
-        old, traffic = self._rearranged_from = self._rearranged_from or (old, self._history.traffic)
-        changed = np.flatnonzero(old.version != new.version)
-        is_kept = (new.expert[changed, :, :, None] == old.expert[changed, :, None]).any(3) | (new.expert[changed] < 0)
-        by_rank = [each.evenly(traffic.load)[changed].sum(2) + np.finfo(float).tiny for each in (old, new)]
-        before, after = (float((each.max(1) / each.mean(1)).mean()) for each in by_rank)
-        latest = Rearrangement(1, now, self._count, len(changed), int((~is_kept).sum()), before, after)
         with self._lock:
-            self._standing_load[changed] = 0  # these rows now hold other experts
-            if is_new and self._rearrangements:
-                latest = replace(latest, number=self._rearrangements[-1].number + 1)
-                self._moved_earlier += self._rearrangements[-1].moved
-            elif not is_new:
-                begun = self._rearrangements.pop()
-                latest = replace(latest, number=begun.number, time=begun.time, batch=begun.batch)
-            self._rearrangements.append(latest)
+            self._standing_load[old.version != new.version] = 0  # these rows now hold other experts
+            self._rearrangements.add(old, new, self._history.traffic, now, self._count)
 
     def _totals_of(self, batches: Batches) -> Totals:
         return Totals.of(batches, self.map.experts, self.map.rows.ranks // self.tuning.domain_size)
