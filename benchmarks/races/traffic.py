@@ -47,7 +47,9 @@ class Race:
         history, run = np.load(first)[:, ::3]
         chances = np.mean([_shares(each) for each in (run, *(np.load(file)[::3] for file in others))], 0)
         batches = random.multinomial(self.tokens * self.top_k, chances, (BATCHES, len(chances)))
-        return np.rint(_shares(history) * 2**24), batches.clip(max=self.tokens).astype(np.int32)  # a token picks an expert at most once
+        return np.rint(_shares(history) * 2**24), batches.clip(max=self.tokens).astype(
+            np.int32
+        )  # a token picks an expert at most once
 
     def _of_requests(self, tasks: list[np.ndarray], random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """`tasks` are each [requests, layers, experts]. The history has all of them, and a batch mostly one or two."""
