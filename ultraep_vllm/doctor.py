@@ -18,7 +18,7 @@ from ultraep_vllm.hardware import MODELS, Model
 from ultraep_vllm.runtime.balancer import Observer
 from ultraep_vllm.runtime.calibration import calibrate_plan
 from ultraep_vllm.runtime.config import BalancerConfig
-from ultraep_vllm.runtime.domains import peer_access
+from ultraep_vllm.runtime.domains import Access
 from ultraep_vllm.runtime.errors import BalancerError
 from ultraep_vllm.runtime.expert_map import ExpertMap, Rows
 from ultraep_vllm.runtime.group import Group
@@ -95,10 +95,14 @@ def _findings(group: Group, name: str) -> Iterator[str]:
         raise BalancerError("one rank has no other to share load with: start two or more")
 
     config, model = BalancerConfig(), MODELS[name]
-    yield "Peer access (a row for each reader):"
-    yield from ("  " + " ".join("x" if can else "." for can in row) for row in peer_access(group, config.timeout))
-    size = find_domain_size(group, config, moves=True)
-    yield f"Domains: {group.size // size} of {size} ranks"
+    found: list[Access] = []
+    try:
+        size = find_domain_size(group, config, moves=True, tell=found.append)
+    finally:  # what was found explains a refusal too
+        for access in found:
+            yield from _access_lines(access)
+    reach = "across hosts, over their NVLink fabric" if group.over_fabric else "each within a host"
+    yield f"Domains: {group.size // size} of {size} ranks, {reach}"
 
     rows = Rows(group.size, _EXPERTS_A_RANK, _EXPERTS_A_RANK)
     store = ExpertStore(ExpertMap.linear(rows, 1, rows.positions, group.device), group, size)
@@ -114,6 +118,13 @@ def _findings(group: Group, name: str) -> Iterator[str]:
     (slowest, reader, owner), fastest = min(speeds), max(speeds)[0]
     yield f"Links, measured all at once: {slowest:,.1f} GB/s (rank {reader} from {owner}) to {fastest:,.1f} GB/s"
     yield from _break_even(balancer, group, name)
+
+
+def _access_lines(access: Access) -> Iterator[str]:
+    yield "Peer access (a row for each reader):"
+    yield from ("  " + " ".join("x" if can else "." for can in row) for row in access.can_read)
+    if access.missing:
+        yield f"WARNING: {access.warning}"
 
 
 def _link_speeds(store: ExpertStore, model: Model) -> list[tuple[float, int, int]]:

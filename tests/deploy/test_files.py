@@ -18,9 +18,14 @@ def manifest(name):
     return yaml.safe_load((DEPLOY / f"kubernetes/{name}.yaml").read_text())
 
 
+def rack():
+    return list(yaml.safe_load_all((DEPLOY / "kubernetes/rack.yaml").read_text()))
+
+
 def pods():
-    group = manifest("leader-worker-set")["spec"]["leaderWorkerTemplate"]
-    return [manifest("single-node")["spec"]["template"], group["leaderTemplate"], group["workerTemplate"]]
+    groups = [each["spec"]["leaderWorkerTemplate"] for each in (manifest("leader-worker-set"), rack()[1])]
+    templates = [group[role] for group in groups for role in ("leaderTemplate", "workerTemplate")]
+    return [manifest("single-node")["spec"]["template"], *templates]
 
 
 @pytest.mark.parametrize(
@@ -47,21 +52,29 @@ def test_the_manifests_fit_kubernetes_schemas():
     templates = [{"apiVersion": "v1", "kind": "PodTemplate", "template": pod} for pod in pods()]
     for document in (manifest("single-node"), manifest("service"), *templates):
         kubernetes_validate.validate(document, "1.35", strict=True)
-    assert [pod["spec"]["volumes"][0]["emptyDir"]["medium"] for pod in pods()] == ["Memory"] * 3
+    assert [pod["spec"]["volumes"][0]["emptyDir"]["medium"] for pod in pods()] == ["Memory"] * 5
+
+
+def test_every_container_of_the_rack_claims_the_imex_channel_and_its_gpus_add_up():
+    domain, workers = rack()
+    for pod in (each["spec"] for each in pods()[-2:]):
+        (claim,), (container,) = pod["resourceClaims"], pod["containers"]
+        assert claim["resourceClaimTemplateName"] == domain["spec"]["channel"]["resourceClaimTemplate"]["name"]
+        assert container["resources"]["claims"] == [{"name": claim["name"]}]
+        gpus = int(container["resources"]["limits"]["nvidia.com/gpu"]) * workers["spec"]["leaderWorkerTemplate"]["size"]
+        assert f"--tensor-parallel-size={gpus}" in container["args"]
 
 
 def test_the_pod_monitor_fits_its_schema_and_finds_the_api_pods():
     document = manifest("pod-monitor")
     assert PodMonitor.model_validate(document).model_dump(by_alias=True, exclude_unset=True) == document
-    assert [pod["metadata"]["labels"] == document["spec"]["selector"]["matchLabels"] for pod in pods()] == [
-        True,
-        True,
-        False,
-    ]
+    is_found = [pod["metadata"]["labels"] == document["spec"]["selector"]["matchLabels"] for pod in pods()]
+    assert is_found == [True, True, False, True, False]
 
 
 @pytest.mark.skipif("LWS_CRD" not in os.environ, reason="no package ships this CRD: set LWS_CRD to its YAML file")
 def test_the_leader_worker_set_fits_its_crd():
     versions = yaml.safe_load(Path(os.environ["LWS_CRD"]).read_text())["spec"]["versions"]
     (schema,) = (version["schema"]["openAPIV3Schema"] for version in versions if version["name"] == "v1")
-    jsonschema.validate(manifest("leader-worker-set"), schema)
+    for document in (manifest("leader-worker-set"), rack()[1]):
+        jsonschema.validate(document, schema)

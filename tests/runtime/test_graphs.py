@@ -129,6 +129,26 @@ def test_a_graph_keeps_its_route_and_follows_new_shares_and_layouts(min_tokens, 
         assert totals.borrowed.sum() > 0
 
 
+def graphs_after_a_sleep(group):
+    passes, whole = Passes(group, relay=True), [(layer, LARGE) for layer in range(LAYERS)]
+    store, copies = passes.model.store, []
+    for number in range(3):
+        for _ in range(4):
+            passes.run([("replay", whole)], hot=0)
+        copies.append(int(passes.model.report().totals.borrowed.sum()))
+        use_schedule(SCHEDULES[number % 2])
+        store.sleep()  # the next batch's first prefetch is still under way
+        assert not gpu.installed() or not gpu.installed().memory.mapped
+        store.wake()
+        store.reconnect(60)
+    return copies
+
+
+def test_a_sleep_frees_all_memory_and_the_same_graphs_then_give_the_same_answers():
+    for borrowed in run_ranks(2, graphs_after_a_sleep, triton="compiled"):
+        assert 0 < borrowed[0] < borrowed[1] < borrowed[2]
+
+
 def replicas_missing_in_a_replay(group, cuts):
     """For each layer but the first: the replicas of its plan, and those that its slots lacked before it ran."""
     passes = Passes(group)

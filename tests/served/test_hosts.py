@@ -86,6 +86,21 @@ def test_the_doctor_finds_the_domains():
         assert finding in report
 
 
+@pytest.mark.parametrize(
+    ("fault", "findings"),
+    [
+        ((), ["  x x x x", "Domains: 1 of 4 ranks, across hosts, over their NVLink fabric"]),
+        pytest.param(["--no-imex-channel"], ["WARNING", "IMEX channel", "Domains: 2 of 2"], marks=pytest.mark.slow),
+    ],
+)
+def test_the_doctor_finds_a_rack_on_the_stand_in_driver(fault, findings):
+    with two_hosts() as hosts:
+        command = "-m", "tests.support.gpu.rack", *fault, "doctor"
+        report, _ = map(output_of, [torchrun(host, *command, leader=hosts[0], node=n) for n, host in enumerate(hosts)])
+    for finding in (*findings, "Self-check: passed"):
+        assert finding in report
+
+
 def test_the_doctor_starts_its_own_ranks():
     assert "Domains: 1 of 3 ranks" in subprocess.check_output(
         [PROGRAMS / "ultraep", "doctor", "--ranks", "3"], text=True

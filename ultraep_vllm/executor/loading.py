@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 import torch
 from vllm.config import VllmConfig
+from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from ultraep_vllm.executor import all2all, weights
@@ -14,17 +15,20 @@ from ultraep_vllm.executor.experts import BalancedRoutedExperts
 from ultraep_vllm.executor.placement import placed_homes
 from ultraep_vllm.executor.seams import SEAMS
 from ultraep_vllm.executor.tensors import expert_tensors
+from ultraep_vllm.runtime.domains import Access
 from ultraep_vllm.runtime.errors import BalancerError
 from ultraep_vllm.runtime.expert_map import ExpertMap, Layout, Rows, linear_homes
 from ultraep_vllm.runtime.group import Group
 from ultraep_vllm.runtime.start import find_domain_size
 from ultraep_vllm.runtime.store import ExpertStore
 
+logger = init_logger("vllm.ultraep")
+
 
 class Loading:
     def __init__(self, config: VllmConfig, choice: Choice, group: Group) -> None:
         self._config, self._choice, self._group = config, choice, group
-        self.domain_size = find_domain_size(group, choice.config, moves=choice.mode == "ultraep")
+        self.domain_size = find_domain_size(group, choice.config, moves=choice.mode == "ultraep", tell=self._warn)
         self.layers: list[BalancedRoutedExperts] = []
         self._is_built = False
         self._addresses: dict[tuple[BalancedRoutedExperts, str], int] = {}  # of the parameters that are in the store
@@ -96,6 +100,10 @@ class Loading:
                         "replicas would not reach its kernel. This model or loader is not supported yet: drop "
                         "--moe-balancer"
                     )
+
+    def _warn(self, access: Access) -> None:
+        if access.missing and self._group.rank == 0:
+            logger.warning("UltraEP: %s.", access.warning)
 
     def _share(self, process: Callable[[RoutedExperts], None], layer: BalancedRoutedExperts) -> None:
         """Add a loaded layer's slots and move its rows into the store. Only one layer is ever held twice."""

@@ -1,14 +1,29 @@
-"""Which ranks can read each other's memory."""
+"""Which ranks can read each other's memory: those of one host, or of one NVLink clique."""
 
 import os
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from ultraep_vllm.runtime.errors import BalancerError
 from ultraep_vllm.runtime.group import Group
-from ultraep_vllm.runtime.memory import allocator_for
+from ultraep_vllm.runtime.memory import allocator_for, fabric
 from ultraep_vllm.runtime.memory.handover import handover
+
+
+@dataclass(frozen=True)
+class Access:
+    """Found by trying, and the same on every rank."""
+
+    can_read: list[list[bool]]  # [reader, owner]
+    over_fabric: bool = False  # memory is shared by fabric handles, and not by descriptors
+    missing: str | None = None  # what keeps hosts of one clique from forming a domain
+
+    @property
+    def warning(self) -> str:
+        return f"these hosts share an NVLink fabric, but the domains do not span all of it: {self.missing}"
 
 
 def host_identity() -> tuple[str, int]:
@@ -16,20 +31,41 @@ def host_identity() -> tuple[str, int]:
     return Path("/proc/sys/kernel/random/boot_id").read_text(), os.stat("/proc/self/ns/net").st_ino
 
 
-def peer_access(group: Group, timeout: float) -> list[list[bool]]:
-    """[reader, owner]: whether one rank can map another's memory, found by trying."""
-    hosts, allocator = group.gather(host_identity()), allocator_for(group.device)
-    peers = [peer for peer, host in enumerate(hosts) if host == hosts[group.rank] and peer != group.rank]
-    with handover(group, peers, timeout) as links:
-        probes = links.exchange([allocator.create(1)])
-    can_read = [rank == group.rank for rank in range(group.size)]
-    for peer, segments in probes.items():
+def find_access(group: Group, timeout: float) -> Access:
+    hosts = group.gather(host_identity())
+    on_hosts = _tried(group, hosts, timeout, over_fabric=False)
+    cliques = group.gather(fabric.clique_of(group.device) if len(set(hosts)) > 1 else None)
+    places = {(clique, host) for clique, host in zip(cliques, hosts, strict=True) if clique}
+    if len(places) == len({clique for clique, _ in places}):  # no clique has two hosts
+        return on_hosts
+    try:
+        on_fabric = _tried(group, cliques, timeout, over_fabric=True)
+    except BalancerError as error:
+        return replace(on_hosts, missing=str(error))
+    is_wider = domain_size_for(on_fabric.can_read) > domain_size_for(on_hosts.can_read)
+    if is_wider or on_fabric.missing:
+        return on_fabric if is_wider else replace(on_hosts, missing=on_fabric.missing)
+    return replace(on_hosts, missing="a domain is an equal run of consecutive ranks: give each clique such a run")
+
+
+def _tried(group: Group, places: Sequence[Hashable], timeout: float, *, over_fabric: bool) -> Access:
+    """Each rank maps a little memory of every other in the same place."""
+    place = places[group.rank]
+    peers = [peer for peer, theirs in enumerate(places) if place and theirs == place and peer != group.rank]
+    with group.together():
+        allocator = allocator_for(group.device, over_fabric=over_fabric)
+        own = allocator.create(1)
+    with handover(group, peers, timeout, over_fabric=over_fabric) as exchange:
+        probes = exchange(own)
+    can_read, failures = [rank == group.rank for rank in range(group.size)], []
+    for peer, segment in probes.items():
         try:
-            allocator.map(segments, writable=False)
-        except BalancerError:
-            continue
-        can_read[peer] = True
-    return group.gather(can_read)
+            allocator.map([segment], writable=False)
+            can_read[peer] = True
+        except BalancerError as error:
+            failures.append(f"rank {group.rank} cannot read rank {peer}: {error}")
+    rows, reasons = zip(*group.gather((can_read, failures[:1])), strict=True)
+    return Access(list(rows), over_fabric, next((each[0] for each in reasons if each and over_fabric), None))
 
 
 def domain_size_for(access: list[list[bool]], wanted: int | None = None) -> int:

@@ -18,7 +18,7 @@ def all_reduce_over(group: dist.ProcessGroup) -> AllReduce:
 
 
 class Group:
-    """An expert-parallel group. `control` is a gloo group, used only at start; its timeout bounds every wait here.
+    """An expert-parallel group. `control` is a gloo group that no ordinary step uses. Its timeout bounds each wait.
 
     `add_up` works on the device, in stream order. By default it goes through `control`.
     """
@@ -27,6 +27,7 @@ class Group:
         self.control, self.device, self.add_up = control, device, add_up or all_reduce_over(control)
         self.rank: int = dist.get_rank(control)
         self.size: int = dist.get_world_size(control)
+        self.over_fabric = False  # whether the ranks share memory by fabric handles; `find_domain_size` decides
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size

@@ -1,5 +1,6 @@
 """From loaded weights to balancers, one for each bank, that have passed their self-check."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from ultraep_kernels.backend import uses_triton
 from ultraep_vllm.runtime.balancer import Balancer, Observer
 from ultraep_vllm.runtime.config import BalancerConfig
-from ultraep_vllm.runtime.domains import domain_size_for, peer_access
+from ultraep_vllm.runtime.domains import Access, domain_size_for, find_access
 from ultraep_vllm.runtime.errors import BalancerError
 from ultraep_vllm.runtime.expert_map import ExpertMap, Rows
 from ultraep_vllm.runtime.graphs import watch_graphs
@@ -19,11 +20,14 @@ from ultraep_vllm.runtime.store import ExpertStore
 from ultraep_vllm.runtime.tuning import ExpertShape, Tuning, tune
 
 
-def find_domain_size(group: Group, config: BalancerConfig, *, moves: bool) -> int:
-    """Needs no weights, so it can refuse a setup before they load."""
+def find_domain_size(
+    group: Group, config: BalancerConfig, *, moves: bool, tell: Callable[[Access], object] = lambda access: None
+) -> int:
+    """Needs no weights, so it can refuse a setup before they load. `tell` is first given what was found."""
     uses_triton(group.device, config.kernels)
     group.require_same(config, "have different balancer settings: give all the same")
-    size = domain_size_for(peer_access(group, config.timeout), config.domain_size)
+    tell(access := find_access(group, config.timeout))
+    size, group.over_fabric = domain_size_for(access.can_read, config.domain_size), access.over_fabric
     if size == 1 and moves:
         raise BalancerError(
             "no two ranks can read each other's memory, so no expert can be copied. Put two or more consecutive ranks "

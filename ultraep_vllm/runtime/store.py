@@ -1,6 +1,6 @@
 """Every layer's expert tensors, in memory that peers can read, ending in slots that the layers share."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -11,9 +11,8 @@ from ultraep_vllm.report import Table
 from ultraep_vllm.runtime.errors import BalancerError
 from ultraep_vllm.runtime.expert_map import ExpertMap
 from ultraep_vllm.runtime.group import Group
-from ultraep_vllm.runtime.memory import allocator_for
-from ultraep_vllm.runtime.memory.handover import handover
-from ultraep_vllm.runtime.memory.segment import Mapping, Segment, round_up
+from ultraep_vllm.runtime.memory.segment import round_up
+from ultraep_vllm.runtime.memory.shared import SharedMemory
 
 _ALIGNMENT = 256  # what CUDA's own allocator gives, and so what expert kernels may assume
 
@@ -37,11 +36,11 @@ class ExpertStore:
         self.addresses: list[list[Addresses]] = []  # per bank and layer, once connected
         self.banks: list[Bank] = []  # once connected
         self.readers: list[Callable[[], None]] = []  # each makes this rank's next work wait for its copies
-        self._allocator = allocator_for(group.device)
-        self._segments: list[Segment] = []
+        self._memory = SharedMemory(group, self.domain)
         self._places: list[list[_Place]] = []
         self._shared_slots: dict[tuple[int, int], int] = {}
-        self._mappings: list[Mapping] = []
+        self._flags: list[torch.Tensor] = []  # this rank's, for each bank's relay
+        self._saved: list[tuple[torch.Tensor, torch.Tensor]] | None = None  # while asleep: rows, and their copy
 
     def add_layer(self, tensors: Sequence[torch.Tensor]) -> None:
         """Move a layer's tensors `[rows, ...]` here, in place: whoever holds one now sees the shared rows."""
@@ -58,24 +57,16 @@ class ExpertStore:
             rows[: sizes.standing].copy_(row_bytes_of(same[0])[: sizes.standing])
             for tensor in same:
                 tensor.data = rows.view(-1).view(tensor.dtype).as_strided(tensor.shape, tensor.stride())
-        self._allocator.trim()
+        self._memory.allocator.trim()
 
     def connect(self, *, relay: bool, timeout: float) -> None:
         """Map the rows of every rank in the domain. All ranks call this, after the same layers."""
         group, sizes = self.group, self._rows
         group.require_same((sizes, self._places), "hold different experts: give all the same flags")
-        flags = [self._create(Bank.flag_bytes(sizes.slots)) for _ in range(sizes.banks if relay else 0)]
-        for number in flags:
-            self._view(number).zero_()
+        flags = [self._memory.create(Bank.flag_bytes(sizes.slots)) for _ in range(sizes.banks if relay else 0)]
+        self._flags = [self._memory.view(number).zero_() for number in flags]
         synchronize(group.device)  # peers read from the next collective on
-        # No plan names a rank outside the domain, so its addresses stay null.
-        starts = torch.zeros(group.size, len(self._segments), dtype=torch.int64)
-        with handover(group, [peer for peer in self.domain if peer != group.rank], timeout) as links:
-            for number, segment in enumerate(self._segments):
-                for rank, (theirs,) in (links.exchange([segment]) | {group.rank: [segment]}).items():
-                    self._mappings.append(self._allocator.map([theirs], writable=rank == group.rank))
-                    starts[rank, number] = self._mappings[-1].address
-        self._segments.clear()
+        starts = self._memory.share(timeout)  # no plan names a rank outside the domain
 
         def table(locations: Sequence[tuple[int, int]]) -> torch.Tensor:
             return torch.stack([starts[:, segment] + offset for segment, offset in locations], 1).to(group.device)
@@ -95,14 +86,48 @@ class ExpertStore:
 
         Every rank calls this between the same two steps. Peers read those rows, so they are paused first.
         """
-        for wait in self.readers:
-            wait()
+        self.finish_copies()
         self.group.fence()
         yield
         self.map.publish(expert)
         for bank in self.banks:
             bank.forget()
         self.group.fence()
+
+    def finish_copies(self) -> None:
+        """This rank's next work waits for its copies."""
+        for wait in self.readers:
+            wait()
+
+    def sleep(self, discarded: Collection[int] = ()) -> None:
+        """Free the memory. The standing rows are kept on the host, but for tensors at the addresses `discarded`."""
+        if self._saved is None:
+            self.finish_copies()
+            standing = (rows[: self._rows.standing] for layer in self.tensors for rows in layer)
+            self._saved = [(rows, rows.to("cpu", copy=True)) for rows in standing if rows.data_ptr() not in discarded]
+            synchronize(self.group.device)
+            self._memory.drop()
+
+    def wake(self) -> None:
+        """Every tensor keeps its address, so captured graphs hold. No rank waits for another until `reconnect`."""
+        if self._saved is not None:
+            self._memory.renew()
+            for tensor in (*self._flags, *(rows for layer in self.tensors for rows in layer)):
+                tensor.zero_()
+            for rows, saved in self._saved:
+                rows.copy_(saved)
+            self._saved = None
+            for bank in self.banks:
+                bank.forget()
+            synchronize(self.group.device)
+            self._memory.allocator.trim()
+
+    def reconnect(self, timeout: float) -> None:
+        """Every rank calls this before its first copy after a sleep."""
+        state = self._saved is None, self._memory.is_shared
+        self.group.require_same(state, "did not both sleep and wake: send every such call to all ranks")
+        if not self._memory.is_shared:
+            self._memory.share(timeout)
 
     @property
     def domain(self) -> range:
@@ -133,36 +158,29 @@ class ExpertStore:
 
     def _is_large(self, row_bytes: int) -> bool:
         """Sharing slots costs a tensor up to a granule of padding in each layer, so a small one keeps its own."""
-        rows, granule = self._rows, self._allocator.granule
+        rows, granule = self._rows, self._memory.allocator.granule
         return rows.banks * rows.slots * row_bytes >= granule and rows.standing * row_bytes % _ALIGNMENT == 0
 
     def _place_large(self, index: int, row_bytes: int) -> tuple[_Place, torch.Tensor]:
         if (index, row_bytes) not in self._shared_slots:
-            self._shared_slots[index, row_bytes] = self._create((self._rows.per_rank - self._rows.standing) * row_bytes)
+            self._shared_slots[index, row_bytes] = self._memory.create(self._rows.banks * self._rows.slots * row_bytes)
         slots = self._shared_slots[index, row_bytes]
-        standing = self._create(self._rows.standing * row_bytes)
-        start = self._segments[standing].nbytes - self._rows.standing * row_bytes  # they end where the slots begin
-        memory = self._view(standing, slots)[start : start + self._rows.per_rank * row_bytes]
+        standing = self._memory.create(self._rows.standing * row_bytes)
+        start = self._memory.sizes[standing] - self._rows.standing * row_bytes  # they end where the slots begin
+        memory = self._memory.view(standing, slots)[start : start + self._rows.per_rank * row_bytes]
         return _Place((standing, start), (slots, 0), row_bytes), memory
 
     def _place_small(self, row_bytes: dict[int, int]) -> dict[int, tuple[_Place, torch.Tensor]]:
         if not row_bytes:
             return {}
         sizes, placed, start = self._rows, {}, 0
-        segment = self._create(sum(round_up(sizes.per_rank * size, _ALIGNMENT) for size in row_bytes.values()))
-        memory = self._view(segment).zero_()
+        segment = self._memory.create(sum(round_up(sizes.per_rank * size, _ALIGNMENT) for size in row_bytes.values()))
+        memory = self._memory.view(segment).zero_()
         for index, size in row_bytes.items():
             place = _Place((segment, start), (segment, start + sizes.standing * size), size)
             placed[index] = place, memory[start : start + sizes.per_rank * size]
             start += round_up(sizes.per_rank * size, _ALIGNMENT)
         return placed
-
-    def _create(self, nbytes: int) -> int:
-        self._segments.append(self._allocator.create(nbytes))
-        return len(self._segments) - 1
-
-    def _view(self, *segments: int) -> torch.Tensor:
-        return self._allocator.view(self._allocator.map([self._segments[n] for n in segments], writable=True))
 
 
 def row_bytes_of(tensor: torch.Tensor) -> torch.Tensor:

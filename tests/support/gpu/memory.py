@@ -11,6 +11,7 @@ from tests.support.gpu.streams import CudaError
 
 _FIXED, _NO_ACCESS = 0x10, 0
 _DESCRIPTOR = cuda.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+_FABRIC, _FABRIC_BYTES = cuda.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_FABRIC, 64
 _libc = ctypes.CDLL(None)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
@@ -34,8 +35,10 @@ class Memory:
         self.granule = mmap.PAGESIZE  # a GPU's is 2 MiB, at which a tiny model's slots would not be shared
         self.largest = 2**40  # a larger allocation runs out of memory
         self.has_peer_access, self.created = True, 0
+        self.clique = None  # this GPU's number of a clique on the NVLink fabric
+        self.has_imex_channel = self.runs_imex = True
         self.handles, self.reserved, self.mapped = {}, {}, {}
-        self._own_files, self._numbers = set(), itertools.count(1)
+        self._own_files, self._numbers, self._kinds = set(), itertools.count(1), {}
 
     def cuMemGetAllocationGranularity(self, out, properties, option):
         self._check_properties(properties)
@@ -46,17 +49,28 @@ class Memory:
         require(size and size % self.granule == 0 and flags == 0, "the size must be a multiple of the granule")
         if size > self.largest:
             raise CudaError("OUT_OF_MEMORY", f"{size} bytes")
+        kind = cuda.CUmemAllocationProp(_ptr=properties).requestedHandleTypes
+        if kind == _FABRIC and not self.has_imex_channel:
+            raise CudaError("NOT_PERMITTED", "no IMEX channel")
         descriptor = _libc.memfd_create(b"ultraep", 1)
         os.ftruncate(descriptor, size)
         self.created += size
         self._own_files.add(os.fstat(descriptor).st_ino)
-        self._new_handle(out, descriptor)
+        self._kinds[self._new_handle(out, descriptor)] = kind
 
     def cuMemExportToShareableHandle(self, out, handle, kind, flags):
-        require(ctypes.c_int(kind).value == _DESCRIPTOR and flags == 0, "the allocation was made for descriptors")
-        put(out, os.dup(self.handles[handle]), ctypes.c_int)
+        require(ctypes.c_int(kind).value == self._kinds[handle] and flags == 0, "it was made for another kind")
+        descriptor = self.handles[handle]
+        if self._kinds[handle] == _FABRIC:
+            name = f"{self.clique} {os.fstat(descriptor).st_ino} /proc/{os.getpid()}/fd/{descriptor}"
+            ctypes.memmove(out, name.ljust(_FABRIC_BYTES).encode(), _FABRIC_BYTES)
+        else:
+            put(out, os.dup(descriptor), ctypes.c_int)
 
     def cuMemImportFromShareableHandle(self, out, descriptor, kind):
+        if ctypes.c_int(kind).value == _FABRIC:
+            self._new_handle(out, self._open_on_fabric(*ctypes.string_at(descriptor, _FABRIC_BYTES).decode().split()))
+            return
         require(ctypes.c_int(kind).value == _DESCRIPTOR and descriptor < 2**20, "a descriptor goes by its value")
         if not self.has_peer_access and os.fstat(descriptor).st_ino not in self._own_files:
             raise CudaError("INVALID_DEVICE", "no peer access")
@@ -97,6 +111,13 @@ class Memory:
     def _new_handle(self, out, descriptor):
         self.handles[handle := next(self._numbers)] = descriptor
         put(out, handle)
+        return handle
+
+    def _open_on_fabric(self, clique, file, path):
+        if clique != str(self.clique) or not self.runs_imex:
+            raise CudaError("NOT_PERMITTED", "another clique, or no IMEX daemon")
+        require(os.path.exists(path) and os.stat(path).st_ino == int(file), "its owner has released the allocation")
+        return os.open(path, os.O_RDWR)
 
     def _reserve(self, address, size, flags):
         return _libc.mmap(address, size, _NO_ACCESS, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | flags, -1, 0)
@@ -104,7 +125,7 @@ class Memory:
     def _check_properties(self, address):
         properties = cuda.CUmemAllocationProp(_ptr=address)
         require(properties.type == cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED, "the type must be pinned")
-        require(properties.requestedHandleTypes == _DESCRIPTOR, "only descriptors are modelled")
+        require(properties.requestedHandleTypes in (_DESCRIPTOR, _FABRIC), "no other kind is modelled")
         self._check_location(properties.location)
 
     def _check_location(self, location):

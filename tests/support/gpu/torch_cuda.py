@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.support.gpu import streams
+from ultraep_vllm.patching import wrap
 
 _gpu = None
 _as_tensor = torch.as_tensor
@@ -32,10 +33,13 @@ def install(gpu):
 
 def use_driver_memory():
     """Make the product share memory as it does on a GPU, through the driver."""
-    from ultraep_vllm.runtime import memory
-    from ultraep_vllm.runtime.memory.cuda import CudaAllocator
+    from ultraep_vllm.runtime import domains, memory
+    from ultraep_vllm.runtime.memory import fabric, shared
 
-    memory.HostAllocator = lambda: CudaAllocator(torch.device("cuda", 0))
+    gpu = torch.device("cuda", 0)
+    for module in (domains, shared):
+        module.allocator_for = lambda device, **options: memory.allocator_for(gpu, **options)
+    wrap(fabric, "clique_of", lambda clique_of, device: clique_of(gpu))
     torch.as_tensor = _as_tensor_of_mapping
 
 

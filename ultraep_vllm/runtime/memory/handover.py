@@ -1,11 +1,12 @@
-"""Pass segments to the other ranks of a host, over Unix sockets that exist only while the ranks start."""
+"""Pass segments to other ranks. Descriptors go over Unix sockets, which exist only meanwhile."""
 
 import os
 import secrets
 import socket
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from ultraep_vllm.runtime.errors import BalancerError
 from ultraep_vllm.runtime.group import Group
@@ -13,31 +14,40 @@ from ultraep_vllm.runtime.memory.segment import Segment
 
 _RANK = struct.Struct("i")
 _CREDENTIALS = struct.Struct("iII")  # struct ucred: pid, uid, gid
-
-
-class Handover:
-    def __init__(self, rank: int, links: dict[int, socket.socket]) -> None:
-        self._rank = rank
-        self._links = links
-
-    def exchange(self, segments: Sequence[Segment]) -> dict[int, list[Segment]]:
-        """Every rank gives segments of the same sizes, and gets each peer's."""
-        theirs = {}
-        for peer, link in self._links.items():
-            with _naming(peer):
-                socket.send_fds(link, [b"."], [segment.descriptor for segment in segments])
-        for peer, link in self._links.items():
-            with _naming(peer):
-                _, descriptors, _, _ = socket.recv_fds(link, 1, len(segments), socket.MSG_CMSG_CLOEXEC)
-                if len(descriptors) != len(segments):
-                    raise OSError("it went away, or this process has too many open files (see `ulimit -n`)")
-            theirs[peer] = [Segment(d, mine.nbytes) for d, mine in zip(descriptors, segments, strict=True)]
-        return theirs
+Exchange = Callable[[Segment], dict[int, Segment]]  # every rank gives a segment of one size, and gets each peer's
 
 
 @contextmanager
-def handover(group: Group, peers: Sequence[int], timeout: float) -> Iterator[Handover]:
-    """Link this rank to each of `peers`. Every rank of the group calls this."""
+def handover(group: Group, peers: Sequence[int], timeout: float, *, over_fabric: bool) -> Iterator[Exchange]:
+    """Every rank of the group calls this."""
+    if over_fabric:
+        yield partial(_exchange_handles, group, peers)
+    else:
+        with _linked(group, peers, timeout) as links:
+            yield partial(_exchange_descriptors, links)
+
+
+def _exchange_handles(group: Group, peers: Sequence[int], own: Segment) -> dict[int, Segment]:
+    names = group.gather(own.name)
+    return {peer: Segment(names[peer], own.nbytes) for peer in peers}
+
+
+def _exchange_descriptors(links: dict[int, socket.socket], own: Segment) -> dict[int, Segment]:
+    theirs = {}
+    for peer, link in links.items():
+        with _naming(peer):
+            socket.send_fds(link, [b"."], [own.descriptor])
+    for peer, link in links.items():
+        with _naming(peer):
+            _, descriptors, _, _ = socket.recv_fds(link, 1, 1, socket.MSG_CMSG_CLOEXEC)
+            if not descriptors:
+                raise OSError("it went away, or this process has too many open files (see `ulimit -n`)")
+        theirs[peer] = Segment(descriptors[0], own.nbytes)
+    return theirs
+
+
+@contextmanager
+def _linked(group: Group, peers: Sequence[int], timeout: float) -> Iterator[dict[int, socket.socket]]:
     with ExitStack() as sockets:
 
         def opened(link: socket.socket) -> socket.socket:
@@ -63,7 +73,7 @@ def handover(group: Group, peers: Sequence[int], timeout: float) -> Iterator[Han
                     raise OSError("a process of another user connected; all ranks must run as one user")
                 links[_RANK.unpack(link.recv(_RANK.size))[0]] = link
         listener.close()
-        yield Handover(group.rank, links)
+        yield links
 
 
 @contextmanager

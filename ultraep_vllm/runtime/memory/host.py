@@ -11,10 +11,11 @@ import torch
 
 from ultraep_vllm.runtime.errors import BalancerError
 from ultraep_vllm.runtime.memory.anonymous import anonymous_file
-from ultraep_vllm.runtime.memory.segment import Mapping, Segment, round_up
+from ultraep_vllm.runtime.memory.segment import Allocator, Mapping, Segment, round_up
 
 _MAP_FIXED = 0x10
 _PROT_NONE = 0
+_NO_MEMORY = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS  # with no access, this only holds addresses
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 # A limit, the usage, and the entry of memory.stat for file cache, which the kernel drops when it needs room.
@@ -44,7 +45,7 @@ def _read_table(path: Path) -> dict[str, int]:
     return {name.rstrip(":"): int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}
 
 
-class HostAllocator:
+class HostAllocator(Allocator):
     granule = mmap.PAGESIZE
 
     def __init__(self) -> None:
@@ -66,16 +67,18 @@ class HostAllocator:
             raise _too_little(nbytes, str(error)) from error
         return segment
 
-    def map(self, segments: Sequence[Segment], *, writable: bool) -> Mapping:
-        nbytes = sum(segment.nbytes for segment in segments)
-        start = address = self._mmap(None, nbytes, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
-        mapping = Mapping(start, nbytes, lambda: self._libc.munmap(start, nbytes))
+    def reserve(self, nbytes: int) -> Mapping:
+        start = self._mmap(None, nbytes, _PROT_NONE, _NO_MEMORY, -1)
+        return Mapping(start, nbytes, lambda: self._libc.munmap(start, nbytes))
+
+    def attach(self, mapping: Mapping, segments: Sequence[Segment], *, writable: bool) -> None:
+        address = mapping.address
+        mapping.attached.callback(self._mmap, address, mapping.nbytes, _PROT_NONE, _NO_MEMORY | _MAP_FIXED, -1)
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
         flags = mmap.MAP_SHARED | _MAP_FIXED | (mmap.MAP_POPULATE if writable else 0)
         for segment in segments:
             self._mmap(address, segment.nbytes, protection, flags, segment.descriptor)
             address += segment.nbytes
-        return mapping
 
     def view(self, mapping: Mapping) -> torch.Tensor:
         buffer = (ctypes.c_uint8 * mapping.nbytes).from_address(mapping.address)

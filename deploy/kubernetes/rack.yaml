@@ -1,0 +1,96 @@
+# Four trays of a GB200 NVL72: 16 expert-parallel ranks in one domain.
+# Needs the LeaderWorkerSet controller, and NVIDIA's DRA driver, which runs IMEX for the pods that claim its channel.
+apiVersion: resource.nvidia.com/v1beta1
+kind: ComputeDomain
+metadata:
+  name: ultraep-vllm
+spec:
+  numNodes: 0 # as many as claim the channel
+  channel:
+    resourceClaimTemplate: {name: ultraep-vllm-imex}
+---
+apiVersion: leaderworkerset.x-k8s.io/v1
+kind: LeaderWorkerSet
+metadata:
+  name: ultraep-vllm
+spec:
+  replicas: 1
+  leaderWorkerTemplate:
+    size: 4
+    restartPolicy: RecreateGroupOnPodRestart
+    leaderTemplate:
+      metadata:
+        labels: {app: ultraep-vllm, role: api}
+      spec:
+        affinity: &same-clique
+          podAffinity:
+            requiredDuringSchedulingIgnoredDuringExecution:
+              - topologyKey: nvidia.com/gpu.clique
+                labelSelector: {matchLabels: {app: ultraep-vllm}}
+                matchLabelKeys: [leaderworkerset.sigs.k8s.io/group-key]
+        resourceClaims:
+          - {name: imex, resourceClaimTemplateName: ultraep-vllm-imex}
+        containers:
+          - name: vllm
+            image: ultraep-vllm:0.1.0
+            args:
+              - deepseek-ai/DeepSeek-V3
+              - --tensor-parallel-size=16
+              - --enable-expert-parallel
+              - --moe-balancer=ultraep
+              - --nnodes=$(LWS_GROUP_SIZE)
+              - --node-rank=0
+              - --master-addr=$(LWS_LEADER_ADDRESS)
+            envFrom:
+              - secretRef: {name: ultraep-vllm, optional: true} # HF_TOKEN, VLLM_API_KEY
+            ports:
+              - {name: http, containerPort: 8000}
+            resources:
+              limits: {nvidia.com/gpu: "4"}
+              claims: [{name: imex}]
+            startupProbe:
+              httpGet: {path: /health, port: http}
+              periodSeconds: 10
+              failureThreshold: 360
+            readinessProbe:
+              httpGet: {path: /health, port: http}
+              timeoutSeconds: 5
+            livenessProbe:
+              httpGet: {path: /health, port: http}
+              timeoutSeconds: 5
+              failureThreshold: 6
+            volumeMounts:
+              - {name: shm, mountPath: /dev/shm}
+        volumes:
+          - name: shm
+            emptyDir: {medium: Memory, sizeLimit: 16Gi}
+    # A worker serves no HTTP, so it has no probe. If it dies, the restart policy replaces the whole group.
+    workerTemplate:
+      metadata:
+        labels: {app: ultraep-vllm, role: worker}
+      spec:
+        affinity: *same-clique
+        resourceClaims:
+          - {name: imex, resourceClaimTemplateName: ultraep-vllm-imex}
+        containers:
+          - name: vllm
+            image: ultraep-vllm:0.1.0
+            args:
+              - deepseek-ai/DeepSeek-V3
+              - --tensor-parallel-size=16
+              - --enable-expert-parallel
+              - --moe-balancer=ultraep
+              - --nnodes=$(LWS_GROUP_SIZE)
+              - --node-rank=$(LWS_WORKER_INDEX)
+              - --master-addr=$(LWS_LEADER_ADDRESS)
+              - --headless
+            envFrom:
+              - secretRef: {name: ultraep-vllm, optional: true}
+            resources:
+              limits: {nvidia.com/gpu: "4"}
+              claims: [{name: imex}]
+            volumeMounts:
+              - {name: shm, mountPath: /dev/shm}
+        volumes:
+          - name: shm
+            emptyDir: {medium: Memory, sizeLimit: 16Gi}
