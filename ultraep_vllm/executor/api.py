@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 from vllm.logger import init_logger
 
 from ultraep_vllm.executor.choice import Choice
-from ultraep_vllm.executor.engine import READ_METHOD, decode
+from ultraep_vllm.executor.engine import READ_METHOD
 from ultraep_vllm.executor.seams import SEAMS
 from ultraep_vllm.executor.support import expert_parallel_ranks
 from ultraep_vllm.report import Report, Setup
+from ultraep_vllm.wire import decode
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -34,7 +35,7 @@ class Endpoints:
 
     def attach_router(self, app: "FastAPI") -> None:
         from ultraep_server import Monitor, attach
-        from ultraep_vllm.executor.placement import advice_for
+        from ultraep_vllm.placement.live import advice_for
 
         self._engine: Any = None
         self._monitor = Monitor(self._fetch)
@@ -47,7 +48,8 @@ class Endpoints:
         self._engine = engine_client
         if engine_client is None:  # `vllm launch render` serves without an engine
             return
-        if engine_client.engine_core.client_index == 0:  # every API server reads the same totals, so one reports them
+        # Every API server reads the whole group's totals, even with a port for each rank. So only one reports them.
+        if engine_client.engine_core.client_index == engine_client.vllm_config.parallel_config.data_parallel_rank == 0:
             self._monitor.subscribe(Metrics().update)
             SEAMS.wrap("EngineClient.do_log_stats", self._log_stats, on=engine_client)
 
@@ -68,8 +70,7 @@ class Endpoints:
             setup = Setup(name, "none", device, expert_parallel_ranks(config), overridden=choice.config.overridden)
             return Report.without_layers(setup)
         # All data-parallel engines take part in every batch and hold the same counters, so ask only one.
-        answers = await core._call_utility_async(READ_METHOD, since, engine=core.core_engine)
-        return Report.of_stages([decode(answer) for answer in answers if answer])
+        return decode(await core._call_utility_async(READ_METHOD, since, engine=core.core_engine))
 
     async def _log_stats(self, log_stats: Callable[[], Any]) -> None:
         await log_stats()

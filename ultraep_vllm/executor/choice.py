@@ -9,6 +9,8 @@ from ultraep_vllm.runtime.config import BalancerConfig
 MODES = get_args(Mode)
 MODE_KEY, CONFIG_KEY = "moe_balancer", "moe_balancer_config"
 OPEN_POLICY_KEY = "moe_balancer_open_policy"
+# vLLM logs its configuration, so the keys themselves go through the environment.
+HAS_KEYS_KEY, KEYS_VARIABLE = "moe_balancer_has_keys", "ULTRAEP_API_KEYS"
 # vLLM prefers NIXL, which would have to register the memory that the ranks share. gloo needs nothing of it.
 DEFAULT_COMMUNICATOR = "torch_gloo"
 
@@ -31,9 +33,12 @@ class Choice:
         if mode not in MODES:
             raise ValueError(f"--moe-balancer must be one of {', '.join(MODES)}, got {mode!r}")
         try:
-            return cls(mode, BalancerConfig.parse({} if settings is None else settings), OPEN_POLICY_KEY in given)
+            config = BalancerConfig.parse({} if settings is None else settings)
         except ValueError as error:
             raise ValueError(f"--moe-balancer-config: {error}") from None
+        if mode == "none" and config.port is not None:
+            raise ValueError("--moe-balancer none records nothing to serve on 'port': drop it, or use observe")
+        return cls(mode, config, OPEN_POLICY_KEY in given)
 
 
 def merged(additional_config: Any, mode: Any, settings: Any) -> Any:

@@ -5,23 +5,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-import msgspec
-import numpy as np
-
+from ultraep_vllm.executor import port
 from ultraep_vllm.executor.choice import Choice
 from ultraep_vllm.executor.seams import SEAMS
-from ultraep_vllm.report import Report
 
 READ_METHOD = "ultraep_report"
-
-
-def encode(report: Report) -> bytes:
-    """vLLM carries only plain values from the engine to the API server."""
-    return msgspec.msgpack.encode(report, enc_hook=lambda array: (array.tobytes(), array.dtype.str, array.shape))
-
-
-def decode(content: bytes) -> Report:
-    return msgspec.msgpack.decode(content, type=Report, dec_hook=lambda _, of: np.frombuffer(*of[:2]).reshape(of[2]))
 
 
 @functools.cache
@@ -29,6 +17,7 @@ def install() -> None:
     SEAMS.check("VllmConfig.additional_config", "WorkerWrapperBase.vllm_config")
     SEAMS.wrap("WorkerWrapperBase.init_device", _init_worker)
     SEAMS.set(f"+EngineCore.{READ_METHOD}", _report)
+    port.install()
 
 
 def _init_worker(original: Callable[..., None], wrapper: Any) -> None:

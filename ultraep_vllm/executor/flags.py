@@ -7,6 +7,7 @@ import argparse
 import copy
 import functools
 import json
+import os
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -16,6 +17,8 @@ import vllm
 from ultraep_vllm.executor.choice import (
     CONFIG_KEY,
     DEFAULT_COMMUNICATOR,
+    HAS_KEYS_KEY,
+    KEYS_VARIABLE,
     MODE_KEY,
     MODES,
     OPEN_POLICY_KEY,
@@ -69,8 +72,12 @@ def _add_flags(original: Callable[..., argparse.ArgumentParser], *args: Any, **k
         parsed, rest = parse(*args, **kwargs)
         try:
             parsed.additional_config = merged(parsed.additional_config, parsed.moe_balancer, parsed.moe_balancer_config)
+            choice = Choice.read(parsed.additional_config)
         except ValueError as error:
             parser.error(str(error))
+        if choice and choice.config.port and (keys := vars(parsed).get("api_key")):
+            os.environ[KEYS_VARIABLE] = json.dumps(keys)
+            parsed.additional_config[HAS_KEYS_KEY] = True
         return parsed, rest
 
     SEAMS.wrap("ArgumentParser.parse_known_args", parse_and_merge, on=parser)

@@ -1,17 +1,12 @@
-"""The placement file in a server, and the advice that the dashboard gives on it."""
-
-import json
+"""The placement file in a server."""
 
 import numpy as np
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
 
-from ultraep_server.schemas import PlacementAdvice
-from ultraep_vllm.placement import Placement, PlacementError, advise
-from ultraep_vllm.placement.simulation import Cluster
-from ultraep_vllm.report import Counts, Report
-from ultraep_vllm.runtime.costs import Costs
+from ultraep_vllm.placement import Placement, PlacementError
+from ultraep_vllm.report import Counts
 from ultraep_vllm.runtime.errors import BalancerError
 from ultraep_vllm.runtime.group import Group
 
@@ -41,18 +36,3 @@ def placed_homes(path: str, config: VllmConfig, linear: Counts) -> Counts:
             "remainder: make it with `ultraep place`"
         )
     return home
-
-
-def advice_for(loads: Counts, report: Report) -> PlacementAdvice:
-    setup = report.setup
-    costs = Costs(setup.copy_cost, relay=setup.relay)
-    cluster = Cluster(setup.ranks, setup.slots, setup.ranks // setup.domains, costs, setup.prefetch)
-    if (advice := advise(loads, report.home, cluster, setup.model)) is None:
-        raise ValueError("too few batches have had load")
-    return PlacementAdvice(
-        batches=len(loads),
-        modelled_imbalance_present=advice.imbalance_present,
-        modelled_imbalance_proposed=advice.imbalance_proposed,
-        pays=advice.pays,
-        placement=json.loads(advice.placement.dumps()),
-    )

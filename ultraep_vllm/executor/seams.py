@@ -17,6 +17,10 @@ _TABLE = {
     "vllm.v1.worker.worker_base:WorkerWrapperBase.vllm_config": "likewise",
     "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device": "to attach to a worker before it loads the model",
     "vllm.v1.engine.core:+EngineCore.ultraep_report": "to pass the workers' counters on",
+    "vllm.v1.executor.abstract:Executor.__init__": "to find 'port' taken before the weights load",
+    "vllm.v1.engine.core:EngineCore._initialize_kv_caches": "to start the server on 'port'",
+    "vllm.v1.engine.core:EngineCoreProc.input_queue": "to queue that server's requests",
+    "vllm.v1.engine.core:EngineCoreProc._handle_client_request": "to answer them",
     # In the API server.
     "vllm.plugins:load_endpoint_plugins": "to add our routes without VLLM_PLUGINS",
     "starlette.routing:Router.lifespan_context": "to poll the engine while the server runs",

@@ -6,11 +6,14 @@ from contextlib import contextmanager
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
+from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from ultraep_vllm.executor import all2all
 from ultraep_vllm.executor.choice import Choice
 from ultraep_vllm.runtime.errors import BalancerError
+
+logger = init_logger("vllm.ultraep")
 
 
 def expert_parallel_ranks(config: VllmConfig) -> int:
@@ -21,6 +24,10 @@ def expert_parallel_ranks(config: VllmConfig) -> int:
 def check(config: VllmConfig, choice: Choice) -> None:
     if problems := [problem for applies, problem in _rules(config, choice) if applies]:
         raise BalancerError(f"--moe-balancer {choice.mode} cannot start: " + "; and ".join(problems))
+    if envs.VLLM_USE_RUST_FRONTEND and choice.config.port is None:
+        logger.warning_once(
+            "The Rust front end has none of UltraEP's routes or metrics. To see them, add --moe-balancer-config.port."
+        )
     if (path := choice.config.placement) is not None:
         from ultraep_vllm.executor.placement import read_placement
 
@@ -57,9 +64,9 @@ def _rules(config: VllmConfig, choice: Choice) -> Iterator[tuple[bool, str]]:
         f"{current_platform.device_name} is not supported yet (use NVIDIA GPUs or a CPU)",
     )
     yield (
-        parallel.distributed_executor_backend not in ("mp", "uni"),
+        parallel.distributed_executor_backend not in ("mp", "uni", "ray"),
         f"the {parallel.distributed_executor_backend} executor is not supported yet "
-        "(use --distributed-executor-backend mp, with --nnodes for several hosts)",
+        "(use --distributed-executor-backend mp or ray)",
     )
     yield (
         parallel.all2all_backend not in all2all.BACKENDS,
@@ -78,8 +85,8 @@ def _rules(config: VllmConfig, choice: Choice) -> Iterator[tuple[bool, str]]:
     )
     yield from _contradictions(choice, parallel.enable_eplb)
     yield (
-        envs.VLLM_USE_RUST_FRONTEND,
-        "the Rust front end cannot serve the balancer's routes (unset VLLM_USE_RUST_FRONTEND)",
+        choice.config.port is not None and not envs.VLLM_ENABLE_V1_MULTIPROCESSING,
+        "an engine in the caller's process cannot answer on 'port' (unset VLLM_ENABLE_V1_MULTIPROCESSING)",
     )
     yield (
         envs.VLLM_PLUGINS is not None and "ultraep" not in envs.VLLM_PLUGINS,

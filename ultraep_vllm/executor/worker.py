@@ -13,7 +13,7 @@ from ultraep_vllm.executor import calibration, timing, weights
 from ultraep_vllm.executor.batch import batch_limits
 from ultraep_vllm.executor.choice import Choice
 from ultraep_vllm.executor.collectives import sum_counts
-from ultraep_vllm.executor.engine import READ_METHOD, encode
+from ultraep_vllm.executor.engine import READ_METHOD
 from ultraep_vllm.executor.experts import override_experts
 from ultraep_vllm.executor.loading import Loading
 from ultraep_vllm.executor.mover import Mover
@@ -24,6 +24,7 @@ from ultraep_vllm.runtime.errors import BalancerError
 from ultraep_vllm.runtime.group import Group
 from ultraep_vllm.runtime.start import start_balancers, start_observers
 from ultraep_vllm.runtime.tuning import ExpertShape
+from ultraep_vllm.wire import encode
 
 logger = init_logger("vllm.ultraep")
 

@@ -12,6 +12,7 @@ _RANGES = {
     "min_tokens": (1, 2**31 - 1),
     "domain_size": (1, 256),
     "timeout": (1, 86_400),
+    "port": (1, 65_535),
 }
 _SWITCHES = ("prefetch", "relay", "poison_slots", "rehome")
 _KERNELS = ("triton", "twin")
@@ -32,6 +33,8 @@ class BalancerConfig:
     kernels: Literal["triton", "twin"] | None = None
     poison_slots: bool = False
     rehome: bool | None = None
+    port: int | None = None
+    host: str = "127.0.0.1"
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -46,6 +49,10 @@ class BalancerConfig:
                 raise ValueError(f"'{name}' must be true or false, got {value!r}")
         if not isinstance(self.placement, str | None):
             raise ValueError(f"'placement' must be the path of a file from `ultraep place`, got {self.placement!r}")
+        if not isinstance(self.host, str) or not self.host:
+            raise ValueError(f"'host' must be an address such as 0.0.0.0, got {self.host!r}")
+        if "host" in self.overridden and self.port is None:
+            raise ValueError("'host' has no effect alone: give 'port' too")
         if self.kernels not in (None, *_KERNELS):
             raise ValueError(f"'kernels' must be 'triton' or 'twin', got {self.kernels!r}")
 

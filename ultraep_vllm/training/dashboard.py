@@ -7,10 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
-import uvicorn
-from fastapi import FastAPI
-
-from ultraep_server import Monitor, attach
+from ultraep_server.standalone import Standalone
 from ultraep_server.trace import encode_trace
 from ultraep_vllm.report import Report
 from ultraep_vllm.training.layer import BalancedExperts
@@ -26,17 +23,15 @@ class Dashboard:
         self.update()
         self._listener = socket.create_server(("127.0.0.1", port))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}/ultraep"
-        app, self._monitor = FastAPI(), Monitor(self._fetch)
-        attach(app, self._monitor)
-        self._server = app.state.server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
-        self._thread = threading.Thread(target=lambda: asyncio.run(self._serve()), daemon=True)
+        self._server = Standalone(self._fetch)
+        self._thread = threading.Thread(target=lambda: asyncio.run(self._server.serve(self._listener)), daemon=True)
 
     def __enter__(self) -> Self:
         self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._server.should_exit = True
+        self._server.stop()
         self._thread.join(10)
 
     def update(self) -> None:
@@ -52,8 +47,3 @@ class Dashboard:
 
     async def _fetch(self, since: int) -> Report:
         return self._report
-
-    async def _serve(self) -> None:
-        polling = asyncio.create_task(self._monitor.run())
-        await self._server.serve([self._listener])
-        polling.cancel()
