@@ -2,6 +2,7 @@
 
 A subcommand is a module with `add_arguments(parser)` and `run(args)`, which may return an exit status. It reports
 what the user can fix by raising `ValueError` or `OSError`, or a subclass; any other exception is a bug.
+One that has a default for `other_flags` is given the flags that it does not know.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from ultraep_vllm import __version__
 
 # Only the chosen command's module is imported, so none pays for another's dependencies.
 COMMANDS = {
+    "compare": ("ultraep_vllm.compare", "Measure stock vLLM, --enable-eplb and the balancer on this hardware."),
     "demo": ("ultraep_vllm.demo", "Send varied prompts to a running server, to see the dashboard move."),
     "doctor": ("ultraep_vllm.doctor", "Check versions, peer access, links and kernels, before a model is loaded."),
     "place": ("ultraep_vllm.replay.place", "Choose each expert's home rank from a trace."),
@@ -26,7 +28,12 @@ _INTERRUPTED, _BROKEN_PIPE = 130, 141  # what a shell reports for these signals
 def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else list(argv)
     try:
-        args = _parser(chosen=words[0] if words else None).parse_args(words or ["--help"])
+        parser = _parser(chosen=words[0] if words else None)
+        args, others = parser.parse_known_args(words or ["--help"])
+        if "other_flags" in args:
+            args.other_flags = others
+        elif others:
+            parser.error(f"unrecognized arguments: {' '.join(others)}")
         status: int | None = args.run(args)
         sys.stdout.flush()
     except KeyboardInterrupt:

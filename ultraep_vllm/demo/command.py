@@ -8,10 +8,9 @@ from typing import Any
 import httpx
 from tqdm import tqdm
 
-from ultraep_vllm.demo.prompts import prompts
+from ultraep_vllm.demo.prompts import CHARACTERS_PER_TOKEN, prompts
 
 _LIMITS = {"prompts": 100_000, "tokens": 131_072, "concurrency": 256}
-_CHARACTERS_PER_TOKEN = 6  # more than any of the texts needs; the server cuts each prompt to size
 _REPLY_SECONDS = 600
 
 
@@ -42,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
             return prompt[0]
 
         print(f"Watch the dashboard at {url}/ultraep", flush=True)
-        waiting = prompts(args.prompts, tokens * _CHARACTERS_PER_TOKEN)
+        waiting = prompts(args.prompts, tokens * CHARACTERS_PER_TOKEN)
         with ThreadPoolExecutor(args.concurrency) as pool, tqdm(total=args.prompts, unit="prompt") as progress:
             while wave := [prompt for _, prompt in zip(range(args.concurrency), waiting, strict=False)]:
                 for kind in pool.map(send, wave):

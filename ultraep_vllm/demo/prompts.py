@@ -5,6 +5,7 @@ import json
 import random
 from collections.abc import Iterator
 
+CHARACTERS_PER_TOKEN = 6  # more than any of the texts needs; the server cuts each prompt to size
 _RUN = 4  # prompts of one kind in a row, so that the hot experts visibly move
 
 _PROSE = {
@@ -33,9 +34,9 @@ _PROSE = {
 }
 
 
-def prompts(count: int, characters: int) -> Iterator[tuple[str, str]]:
+def prompts(count: int, characters: int, seed: int | None = None) -> Iterator[tuple[str, str]]:
     """The kind and the text of each prompt. No two begin alike, or the prefix cache would skip their prefill."""
-    chance, kinds = random.Random(), ["Python", *_PROSE, "JSON"]
+    chance, kinds = random.Random(seed), ["Python", *_PROSE, "JSON"]
     for number in range(count):
         kind, text = kinds[number // _RUN % len(kinds)], f"{chance.getrandbits(32):x}\n"
         while len(text) < characters:
