@@ -5,7 +5,8 @@ import importlib
 import inspect
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -48,6 +49,20 @@ class Seams:
 
     def wrap(self, name: str, wrapper: Callable[..., Any], on: object = None, *, lazily: bool = False) -> None:
         self._patch(name, wrap, wrapper, on, lazily)
+
+    @contextmanager
+    def wrapped(self, name: str, wrapper: Callable[..., Any], on: object = None) -> Iterator[None]:
+        """`wrap`, for the length of a block."""
+        owner, last = self._find(self._modules(name)[0], name, on)
+        own = vars(owner).get(last)
+        wrap(owner, last, wrapper)
+        try:
+            yield
+        finally:
+            if own is None:
+                delattr(owner, last)
+            else:
+                setattr(owner, last, own)
 
     def subclass(self, base: str, own: Sequence[str] = ()) -> Callable[[type], type]:
         """A class decorator: all but the class's `own` names must override vLLM's, or vLLM would not call them."""

@@ -42,5 +42,7 @@ class Standalone:
         if not self._keys or not request.scope["route"].path.startswith("/v1"):
             return
         scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not any(secrets.compare_digest(given.encode(), k.encode()) for k in self._keys):
+        if scheme.lower() != "bearer" or not any(
+            secrets.compare_digest(given.encode(), k.encode()) for k in self._keys
+        ):
             raise HTTPException(401, "Unauthorized")

@@ -25,6 +25,7 @@ logger = init_logger("vllm.ultraep.cpu")
 @SEAMS.subclass("CpuPlatform", own=["local_ranks", "device_count"])
 class TorchCpuPlatform(CpuPlatform):
     simple_compile_backend = "eager"
+    ray_device_key = "GPU"  # vLLM places each rank on one of these, so `ray start --num-gpus` gives their number
     local_ranks = 1  # of one engine; a worker sets it
 
     def __init__(self) -> None:
@@ -51,6 +52,9 @@ class TorchCpuPlatform(CpuPlatform):
     @classmethod
     def use_custom_op_collectives(cls) -> bool:
         """As on a GPU, so that torch.compile does not trace into them."""
+        return True
+
+    def is_sleep_mode_available(self) -> bool:
         return True
 
     @classmethod

@@ -44,6 +44,12 @@ class TorchCpuWorker(CPUWorker):
         set_random_seed(self.model_config.seed)
         self.model_runner = eplb.EplbModelRunner(self.vllm_config, self.device)  # type: ignore[assignment]
 
+    def sleep(self, level: int = 1) -> None:
+        """The dense weights and the KV cache have nowhere to go. The balancer frees its own memory."""
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        pass
+
     def determine_available_memory(self) -> int:
         return memory.kv_cache_bytes(self.vllm_config, self._ranks_on_host)
 

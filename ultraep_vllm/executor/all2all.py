@@ -12,8 +12,8 @@ from ultraep_vllm.runtime.expert_map import Rows
 
 ALL_GATHER = "allgather_reducescatter"
 _TWO_SIDED = ("flashinfer_nvlink_two_sided", "flashinfer_all2allv")
-FLASHINFER = ("flashinfer_nvlink_one_sided", *_TWO_SIDED)
-BACKENDS = (ALL_GATHER, "deepep_high_throughput", "deepep_low_latency", "deepep_v2", *FLASHINFER)
+_FLASHINFER = ("flashinfer_nvlink_one_sided", *_TWO_SIDED)
+BACKENDS = (ALL_GATHER, "deepep_high_throughput", "deepep_low_latency", "deepep_v2", *_FLASHINFER)
 _NODE_RANKS = 8  # DeepEP's high-throughput mode has one set of kernels up to here, and another beyond
 
 

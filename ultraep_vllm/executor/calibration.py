@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,8 +11,7 @@ from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.platforms import current_platform
 from vllm.v1.worker.ubatching import dbo_current_ubatch_id
 
-from ultraep_vllm.executor.batch import tokens_of_all_ranks
-from ultraep_vllm.executor.experts import BalancedRoutedExperts
+from ultraep_vllm.executor.layer import BalancedLayer
 from ultraep_vllm.executor.seams import SEAMS
 from ultraep_vllm.runtime.balancer import Observer
 from ultraep_vllm.runtime.calibration import Gaps, adopt, calibrate_plan, calibrate_window
@@ -22,7 +21,7 @@ _MOST_CPU_TOKENS = 128  # about a second's work, in a small model
 
 
 @torch.inference_mode()
-def measure_plan(config: VllmConfig, layer: BalancedRoutedExperts, banks: Sequence[Observer], group: Group) -> None:
+def measure_plan(config: VllmConfig, layer: BalancedLayer, banks: Sequence[Observer], group: Group) -> None:
     """At the smallest size that may be planned, because a plan's own time decides the route only near there."""
     moe, least = layer.moe_config, banks[0].router.recorder.tuning.min_tokens
     tokens = min(-(-least // moe.dp_size), config.scheduler_config.max_num_batched_tokens)
@@ -31,9 +30,7 @@ def measure_plan(config: VllmConfig, layer: BalancedRoutedExperts, banks: Sequen
     calibrate_plan(banks, group, lambda ids: layer.plan_only(ids, weights[: len(ids)]), tokens, is_captured=is_captured)
 
 
-def measure_window(
-    runner: Any, layers: Sequence[BalancedRoutedExperts], banks: Sequence[Observer], group: Group
-) -> None:
+def measure_window(runner: Any, layers: Sequence[BalancedLayer], banks: Sequence[Observer], group: Group) -> None:
     """From vLLM's made-up batches, with attention. Their prompts are short, so a real window is no shorter."""
     config, tuning = runner.vllm_config, banks[0].router.recorder.tuning
     if len(layers) < 2 or not tuning.overlap:
@@ -67,35 +64,38 @@ def _unplanned(banks: Sequence[Observer]) -> Iterator[None]:
     adopt(banks, tuning)
 
 
-@contextmanager
-def _watched(layers: Sequence[BalancedRoutedExperts], gaps: Gaps, *, is_cut: bool) -> Iterator[list[int]]:
-    """Mark the first microbatch's gaps, and list each layer's tokens. In pieces, a prefetch must end with its own."""
-    sizes: list[int] = []
+@dataclass
+class _Watch:
+    """Marks the first microbatch's gaps, and lists each layer's tokens."""
 
-    def experts(run: Callable[..., Any], x: Any, topk_weights: Any, topk_ids: Any, *args: Any, **kwargs: Any) -> Any:
-        if dbo_current_ubatch_id():
-            return run(x, topk_weights, topk_ids, *args, **kwargs)
-        gaps.close()
-        output = run(x, topk_weights, topk_ids, *args, **kwargs)
-        sizes.append(tokens_of_all_ranks(topk_ids, layers[0].moe_config))
-        gaps.open()
-        return output
+    gaps: Gaps
+    sizes: list[int]
 
-    def end_of_piece(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def begin(self, tokens: int) -> None:
+        if not dbo_current_ubatch_id():
+            self.gaps.close()
+            self.sizes.append(tokens)
+
+    def end(self) -> None:
+        if not dbo_current_ubatch_id():
+            self.gaps.open()
+
+    def end_piece(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         output = run(*args, **kwargs)
         if not dbo_current_ubatch_id():
-            gaps.close()
+            self.gaps.close()
         return output
 
+
+@contextmanager
+def _watched(layers: Sequence[BalancedLayer], gaps: Gaps, *, is_cut: bool) -> Iterator[list[int]]:
+    """In pieces, a prefetch must end with its own."""
+    watch = _Watch(gaps, [])
+    for layer in layers:
+        layer.watch = watch
     with ExitStack() as stack:
-        for layer in layers:
-            SEAMS.wrap("RoutedExperts.forward_modular", experts, on=layer)
-            stack.callback(delattr, layer, "forward_modular")
-        if is_cut:
-            stack.callback(SEAMS.set, "CUDAGraphWrapper.__call__", SEAMS.get("CUDAGraphWrapper.__call__"))
-            stack.callback(
-                SEAMS.set, "BreakableCUDAGraphCapture.current", SEAMS.get("BreakableCUDAGraphCapture.current")
-            )
-            SEAMS.wrap("CUDAGraphWrapper.__call__", end_of_piece)
-            SEAMS.wrap("BreakableCUDAGraphCapture.current", end_of_piece)
-        yield sizes
+        for name in ("CUDAGraphWrapper.__call__", "BreakableCUDAGraphCapture.current") if is_cut else ():
+            stack.enter_context(SEAMS.wrapped(name, watch.end_piece))
+        yield watch.sizes
+    for layer in layers:
+        layer.watch = None

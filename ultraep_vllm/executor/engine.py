@@ -8,8 +8,10 @@ from typing import Any
 from ultraep_vllm.executor import port
 from ultraep_vllm.executor.choice import Choice
 from ultraep_vllm.executor.seams import SEAMS
+from ultraep_vllm.runtime.errors import BalancerError
 
 READ_METHOD = "ultraep_report"
+WEIGHT_UPDATES = ("reload_weights", "reset_weights", "start_weight_update")
 
 
 @functools.cache
@@ -17,6 +19,7 @@ def install() -> None:
     SEAMS.check("VllmConfig.additional_config", "WorkerWrapperBase.vllm_config")
     SEAMS.wrap("WorkerWrapperBase.init_device", _init_worker)
     SEAMS.set(f"+EngineCore.{READ_METHOD}", _report)
+    SEAMS.wrap("EngineCore.collective_rpc", _update_only_when_paused)
     port.install()
 
 
@@ -27,6 +30,16 @@ def _init_worker(original: Callable[..., None], wrapper: Any) -> None:
         from ultraep_vllm.executor.worker import attach
 
         attach(wrapper.worker, choice)
+
+
+def _update_only_when_paused(call: Callable[..., Any], engine: Any, method: object, *args: Any, **kwargs: Any) -> Any:
+    """Or one engine could be in a step, reading the experts of another that is already overwriting them."""
+    config = engine.vllm_config
+    if method in WEIGHT_UPDATES and config.parallel_config.data_parallel_size > 1 and not engine.is_scheduler_paused():
+        choice = Choice.read(config.additional_config)
+        if choice is not None and choice.mode == "ultraep":
+            raise BalancerError(f"data-parallel engines must stand still for {method}: POST /pause, or sleep, first")
+    return call(engine, method, *args, **kwargs)
 
 
 def _report(engine: Any, since: int) -> Any:

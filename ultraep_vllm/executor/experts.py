@@ -1,110 +1,163 @@
 """The override of vLLM's routed experts. vLLM's own kernels still do the arithmetic."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import torch
-from vllm.config import ModelConfig
-from vllm.distributed import get_tp_group
+from vllm.config import VllmConfig
+from vllm.forward_context import get_forward_context
+from vllm.logger import init_logger
 from vllm.model_executor.custom_op import PluggableLayer, op_registry_oot
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-from vllm.v1.worker.ubatching import dbo_current_ubatch_id
 
-from ultraep_vllm.executor.batch import mask_padding, padding_of, tokens_of_all_ranks
-from ultraep_vllm.executor.collectives import adopt_first_routing, sum_counts
+from ultraep_vllm.executor import kernel_choice, mega
+from ultraep_vllm.executor.batch import tokens_of_all_ranks
+from ultraep_vllm.executor.layer import Adopter, BalancedLayer, Timer
 from ultraep_vllm.executor.seams import SEAMS
-from ultraep_vllm.runtime.balancer import Balancer, Observer, Spread
+from ultraep_vllm.runtime.balancer import Balancer, Observer
 from ultraep_vllm.runtime.errors import BalancerError
 
+if TYPE_CHECKING:
+    from ultraep_vllm.executor.conversion import Conversion
+logger = init_logger("vllm.ultraep")
 
-class BalancedRoutedExperts(RoutedExperts):
-    """Runs as vLLM's class does until `bind` gives it a balancer. A draft model's layers never get one.
 
-    compressed-tensors finds the layers to quantize by "RoutedExperts" in their class's name.
-    """
+class BalancedRoutedExperts(BalancedLayer, RoutedExperts):
+    """compressed-tensors finds the layers to quantize by "RoutedExperts" in their class's name."""
 
-    on_created: ClassVar[Callable[["BalancedRoutedExperts"], None]]
-    standing_rows: Sequence[torch.Tensor] = ()  # in the store: all that makes up this rank's experts, as bytes
-    expert_of: torch.Tensor | None = None  # where vLLM's EPLB maps the ids: the expert at each position
-    _banks: Sequence[Observer] = ()
+    conversion: "Conversion | None" = None  # if it has slots
+    _hooked: Sequence[object] = ()  # the parts of the present kernel
 
-    def __init__(self, layer_name: str, dtype: torch.dtype, moe_config: FusedMoEConfig, *args: Any, **kwargs: Any):
-        SEAMS.set("FusedMoEConfig.require_decomposed_backend", True, on=moe_config)
-        super().__init__(layer_name, dtype, moe_config, *args, **kwargs)
-        BalancedRoutedExperts.on_created(self)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.adopter.adopt(self)
 
-    def check_takes_ids(self) -> None:
-        if self.quant_method.moe_kernel is None or self.quant_method.is_monolithic:
-            raise BalancerError(
-                f"{self.layer_name} runs on {type(self.quant_method).__name__}, which routes by itself and so cannot "
-                "be balanced: choose --moe-backend triton"
-            )
+    def _get_quant_method(self, prefix: str, quant_config: Any, moe_config: FusedMoEConfig) -> FusedMoEMethodBase:
+        choose = functools.partial(super()._get_quant_method, prefix, quant_config, moe_config)
+        return kernel_choice.usable_method(choose, moe_config) if self.adopter.is_balancing else choose()
+
+    @property
+    def kernel_name(self) -> str:
+        kernel = kernel_choice.kernel_of(self.quant_method)
+        return str(kernel.__name__ if kernel else type(self.quant_method).__name__)
+
+    @property
+    def is_gathered(self) -> bool:
+        return self.moe_config.moe_parallel_config.use_ag_rs_all2all_kernels and self.takes_ids
+
+    @property
+    def is_spread(self) -> bool:
+        return self.moe_config.moe_parallel_config.use_all2all_kernels and not self.is_gathered
+
+    @property
+    def takes_ids(self) -> bool:
+        return not self.quant_method.is_monolithic
+
+    @property
+    def eplb_obstacle(self) -> str | None:
+        method = self.quant_method
+        return None if method.supports_eplb else f"vLLM's EPLB does not support {type(method).__name__}"
 
     def get_expert_weights(self) -> Iterable[torch.Tensor]:
         """What vLLM's EPLB moves: never the slots."""
-        return self.standing_rows or super().get_expert_weights()
+        standing = None if self.physical_id is None else len(self.physical_id[1:]) // self.moe_config.ep_size
+        return self.standing_rows or [rows[:standing] for rows in super().get_expert_weights()]
+
+    def weight_loader(  # type: ignore[override]
+        self,
+        param: torch.nn.Parameter,
+        loaded_weight: torch.Tensor,
+        weight_name: str,
+        shard_id: str,
+        expert_id: int,
+        return_success: bool = False,
+    ) -> bool | None:
+        """Sparse updates and some trainers write into the live tensors, where an expert may stand in any rows."""
+        load = functools.partial(super().weight_loader, param, loaded_weight, weight_name, shard_id)
+        if self.conversion is None or self.conversion.is_open or self.rows_of is None:
+            return load(expert_id, return_success)
+        if loaded_weight.ndim == 3:
+            raise BalancerError(f"{weight_name} has all of a rank's experts in one tensor: use reload_weights")
+        first = self.moe_config.ep_rank * self.local_num_experts
+        written = [load(first + row, True) for row in self.rows_of(expert_id % self.moe_config.num_logical_experts)]
+        return any(written) if return_success else None
+
+    weight_loader.supports_moe_loading = True  # type: ignore[attr-defined]
 
     def bind(self, banks: Sequence[Observer], layer: int) -> None:
-        kernel, parallel = self.quant_method.moe_kernel, self.moe_config.moe_parallel_config
+        if self.takes_ids and self.quant_method.moe_kernel is not None:
+            super().bind(banks, layer)
+            self.hook_kernel()
+        elif self.takes_ids or isinstance(banks[0], Balancer):
+            raise kernel_choice.refusal(self.kernel_name, "does not let the ids be changed", self.moe_config)
+        else:
+            super().bind(banks, layer)
+            logger.warning_once(
+                "UltraEP: %s routes by itself, so to observe it the router also runs apart in large batches.",
+                self.kernel_name,
+            )
+
+    def hook_kernel(self) -> None:
+        """Also after new weights, for which vLLM may have built a new one."""
+        kernel = self.quant_method.moe_kernel
         assert kernel is not None
-        self._banks, self._layer = banks, layer
-        self._is_gathered = parallel.use_ag_rs_all2all_kernels
-        self._is_spread = parallel.use_all2all_kernels and not self._is_gathered
-        shares_tokens = get_tp_group().world_size > 1 and not parallel.is_sequence_parallel
-        # Ranks that hold the same tokens must route them alike, unless an all-to-all sends each rank's pairs apart.
-        self._must_agree = shares_tokens and not self._is_spread and isinstance(banks[0], Balancer)
-        if self._is_gathered:
+        if self._is_gathered and kernel.prepare_finalize not in self._hooked:
             SEAMS.wrap("FusedMoEPrepareAndFinalizeModular.prepare", self._route_after_gather, kernel.prepare_finalize)
         if hasattr(kernel.fused_experts, "before_row"):
             # Our CPU kernel runs one row at a time, so the slots can fill while it works on the standing rows.
             kernel.fused_experts.before_row = self._before_row
-        else:
+        elif kernel.fused_experts not in self._hooked:
             SEAMS.wrap("FusedMoEExpertsModular.apply", self._apply_when_filled, on=kernel.fused_experts)
+        self._hooked = kernel.prepare_finalize, kernel.fused_experts
 
-    @property
-    def _balancer(self) -> Observer:
-        return self._banks[dbo_current_ubatch_id()]
+    def run_timed(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, timer: Timer) -> None:
+        """The whole layer runs, with its dispatch and combine, so that the kernel gets its input in its own form."""
+        method = self.quant_method
+        if not self.takes_ids or method.moe_kernel is None:
+            return
+
+        def timed(apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            results: list[Any] = []
+            timer(lambda: results.append(apply(*args, **kwargs)))
+            return results[0]
+
+        SEAMS.get("RoutedExperts._ensure_moe_quant_config_init", on=self)()
+        with SEAMS.wrapped("FusedMoEExpertsModular.apply", timed, on=method.moe_kernel.fused_experts):
+            self.forward_modular(x, weights, ids.to(method.topk_indices_dtype or torch.int32))
 
     def forward_modular(
         self, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, *args: Any, **kwargs: Any
     ) -> Any:
-        if not self._banks:
-            return super().forward_modular(x, topk_weights, topk_ids, *args, **kwargs)
-        balancer, config = self._balancer, self.moe_config
-        tokens = tokens_of_all_ranks(topk_ids, config)
-        _, is_large, is_planned = balancer.route_for(self._layer, tokens)
-        if is_planned and self._must_agree:
-            topk_ids, topk_weights = topk_ids.contiguous(), topk_weights.contiguous()
-            adopt_first_routing(topk_ids, topk_weights)
-        if not self._is_gathered:
-            is_padding = padding_of(topk_ids, config) if is_large else None
-            spread = Spread(tokens, sum_counts) if self._is_spread else None
-            topk_ids = self._route(topk_ids, is_padding, spread)
-        elif is_large:
-            topk_ids = mask_padding(topk_ids, config)
-        output = super().forward_modular(x, topk_weights, topk_ids, *args, **kwargs)
-        balancer.release(self._layer)
+        output = super().forward_modular(x, *self._begin(topk_weights, topk_ids), *args, **kwargs)
+        self._end()
         return output
 
-    def plan_only(self, ids: torch.Tensor, weights: torch.Tensor) -> None:
-        """What a plan adds to a batch, its collectives included, for timing."""
-        if self._must_agree:
-            adopt_first_routing(ids, weights)
-        self._balancer.route_by_plan(self._layer, ids, None, sum_counts if self._is_spread else None)
+    def forward_monolithic_routed(self, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor) -> Any:
+        output = super().forward_monolithic_routed(x, *self._begin(topk_weights, topk_ids))
+        self._end()
+        return output
+
+    def forward_monolithic(
+        self, x: torch.Tensor, router_logits: Any = None, input_ids: torch.Tensor | None = None, x_scale: Any = None
+    ) -> Any:
+        """Only observed. Of a small batch the observer reads nothing but the size."""
+        if self._banks:
+            weights = ids = x.new_empty((len(x), self.top_k), dtype=torch.int32)
+            if self._balancer.route_for(self._layer, tokens_of_all_ranks(ids, self.moe_config)).is_planned:
+                router = get_forward_context().no_compile_layers[self.layer_name].router
+                weights, ids = router.select_experts(x, router_logits, torch.int32, input_ids=input_ids)
+            self._begin(weights, ids)
+        output = super().forward_monolithic(x, router_logits, input_ids, x_scale)
+        self._end()
+        return output
 
     def _route_after_gather(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """After an all-gather every rank sees the whole batch, so the ranks need exchange no counts."""
         x, scale, counts, ids, weights = prepare(*args, **kwargs)
         return x, scale, counts, self._route(ids), weights
-
-    def _route(
-        self, ids: torch.Tensor, is_padding: torch.Tensor | None = None, spread: Spread | None = None
-    ) -> torch.Tensor:
-        if self.expert_of is None:
-            return self._balancer.route(self._layer, ids, is_padding, spread)
-        self._balancer.route(self._layer, self.expert_of[ids].masked_fill(ids < 0, -1), is_padding, spread)
-        return ids
 
     def _before_row(self, row: int) -> None:
         if row >= self._balancer.router.recorder.map.rows.standing:
@@ -115,9 +168,12 @@ class BalancedRoutedExperts(RoutedExperts):
         return apply(*args, **kwargs)
 
 
-def override_experts(model: ModelConfig, on_created: Callable[[BalancedRoutedExperts], None]) -> None:
+def override_experts(config: VllmConfig, adopter: Adopter) -> None:
     """vLLM looks an override up by exact class name. These subclasses of its own change only how weights load."""
-    SEAMS.check("RoutedExperts.forward_modular", "RoutedExperts.get_expert_weights")
+    SEAMS.check("RoutedExperts.forward_modular", "RoutedExperts.get_expert_weights", "RoutedExperts.weight_loader")
+    SEAMS.check("RoutedExperts.forward_monolithic", "RoutedExperts.forward_monolithic_routed")
+    SEAMS.check("RoutedExperts._get_quant_method")
+    model = config.model_config
     subclasses: list[type] = []
     if model.hf_text_config.model_type == "gpt_oss":
         from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
@@ -136,4 +192,5 @@ def override_experts(model: ModelConfig, on_created: Callable[[BalancedRoutedExp
             other = op_registry_oot[name].__module__
             raise BalancerError(f"{other} also replaces vLLM's experts: leave that plugin out with VLLM_PLUGINS")
         PluggableLayer.register_oot(override, name=name)
-    BalancedRoutedExperts.on_created = on_created
+    mega.install()
+    BalancedLayer.adopter = adopter

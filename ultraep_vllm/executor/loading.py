@@ -1,58 +1,104 @@
 """Take charge of a model's MoE layers as vLLM builds and loads them."""
 
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from vllm.config import VllmConfig
+from vllm.distributed import get_ep_group
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
-from ultraep_vllm.executor import all2all, weights
+from ultraep_vllm.executor import all2all, kernel_choice
 from ultraep_vllm.executor.choice import Choice
+from ultraep_vllm.executor.conversion import Conversion, SharedConversion
 from ultraep_vllm.executor.experts import BalancedRoutedExperts
+from ultraep_vllm.executor.layer import BalancedLayer
+from ultraep_vllm.executor.mega import BalancedMegaExperts
 from ultraep_vllm.executor.placement import placed_homes
 from ultraep_vllm.executor.seams import SEAMS
 from ultraep_vllm.executor.tensors import expert_tensors
+from ultraep_vllm.report import Table
 from ultraep_vllm.runtime.domains import Access
 from ultraep_vllm.runtime.errors import BalancerError
 from ultraep_vllm.runtime.expert_map import ExpertMap, Layout, Rows, linear_homes
 from ultraep_vllm.runtime.group import Group
 from ultraep_vllm.runtime.start import find_domain_size
 from ultraep_vllm.runtime.store import ExpertStore
+from ultraep_vllm.runtime.trading import trade
 
 logger = init_logger("vllm.ultraep")
 
 
 class Loading:
-    def __init__(self, config: VllmConfig, choice: Choice, group: Group) -> None:
-        self._config, self._choice, self._group = config, choice, group
+    def __init__(self, config: VllmConfig, choice: Choice, group: Group, after_sharing: Callable[[], None]) -> None:
+        self._config, self._choice, self._group, self._after_sharing = config, choice, group, after_sharing
         self.domain_size = find_domain_size(group, choice.config, moves=choice.mode == "ultraep", tell=self._warn)
-        self.layers: list[BalancedRoutedExperts] = []
+        self.layers: list[BalancedLayer] = []
+        self.before_write: Callable[[], None] = lambda: None  # to the store's rows
         self._is_built = False
-        self._addresses: dict[tuple[BalancedRoutedExperts, str], int] = {}  # of the parameters that are in the store
+        self._conversions: list[Conversion] = []
+        self._unsettled: set[int] = set()  # the layers whose rows are as the loader left them
+        self._addresses: dict[tuple[BalancedLayer, str], int] = {}  # of the parameters that are in the store
 
-    def adopt(self, layer: BalancedRoutedExperts) -> None:
-        if self._is_built:  # a draft model's layer: it sees few tokens, and its batches are not the target's
+    @property
+    def is_balancing(self) -> bool:
+        return self._choice.mode == "ultraep" and not self._is_built
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a layer is waiting for its weights."""
+        return any(conversion.is_open for conversion in self._conversions)
+
+    def adopt(self, layer: BalancedLayer) -> None:
+        if self._is_built:
+            self._adopt_draft(layer)
             return
-        config, method = layer.moe_config, layer.quant_method
+        config, number = layer.moe_config, len(self.layers)
         if (config.ep_size, config.ep_rank) != (self._group.size, self._group.rank):
             raise BalancerError(f"{layer.layer_name} is not spread over the expert-parallel group: drop --moe-balancer")
-        if layer.expert_map_manager.num_fused_shared_experts:
+        if isinstance(layer, BalancedRoutedExperts) and layer.expert_map_manager.num_fused_shared_experts:
             raise BalancerError(
                 "shared experts that are fused into the routed ones cannot be balanced: turn that fusion off"
             )
         if self.layers and config.num_experts != self.layers[0].moe_config.num_experts:
             raise BalancerError("the model's layers differ in their number of experts: drop --moe-balancer")
-        if self._choice.mode == "ultraep":
-            if method.uses_meta_device:
-                raise BalancerError(
-                    "experts that are quantized while they load cannot be balanced: use a checkpoint that is already "
-                    "quantized, or drop --quantization"
-                )
-            SEAMS.wrap("FusedMoEMethodBase.process_weights_after_loading", self._share, on=method)
         self.layers.append(layer)
+        if not self.is_balancing:
+            return
+        layer.rows_of = partial(self._rows_of, number)
+        if isinstance(layer, BalancedRoutedExperts):
+            if flaw := kernel_choice.flaw_of(kernel_choice.kernel_of(layer.quant_method)):
+                raise kernel_choice.refusal(layer.kernel_name, flaw, config)
+            before_write = partial(self._before_conversion, number)
+            self._conversions.append(
+                SharedConversion(
+                    layer,
+                    lambda: self.map.rows,
+                    lambda: self._share(layer, expert_tensors(layer, self._group)),
+                    before_write,
+                )
+            )
+
+    def lay_out(self) -> None:
+        """Call this once the model is built: a bad layout then stops the start before the weights load."""
+        rows = self.map.rows
+        for layer in self.layers if self._choice.mode == "ultraep" else ():
+            if isinstance(layer, BalancedMegaExperts) and not layer.standing_rows:
+                layer.add_slots(rows, partial(self._share, layer))
+                if self._choice.config.placement is not None:
+                    self._read_every_expert()
+
+    def settle(self) -> None:
+        """Bring what was loaded into the present layout. Every rank calls this."""
+        self._group.require_same(self._unsettled, "got new weights for different layers: send all ranks the same")
+        for number in sorted(self._unsettled):
+            wanted = self.map.layout.expert[number]
+            trade(self.store.tensors[number], self._as_loaded, wanted, get_ep_group().device_group)
+        self._unsettled.clear()
+        if any(isinstance(layer, BalancedMegaExperts) for layer in self.layers):
+            self._read_every_expert()
 
     @cached_property
     def map(self) -> ExpertMap:
@@ -63,19 +109,17 @@ class Loading:
         settings, parallel, moe = self._choice.config, self._config.parallel_config, self.layers[0].moe_config
         experts, banks = moe.num_logical_experts, max(parallel.num_ubatches, 1)
         rows = Rows.for_experts(experts, self._group.size, settings.slots, banks, moe.num_experts - experts)
-        backend = parallel.all2all_backend if moe.moe_parallel_config.use_all2all_kernels else None
-        # Layers can be quantized differently. A method that has no choice of kernel names none.
-        kernels = {SEAMS.optional("experts_cls", on=layer.quant_method) for layer in self.layers}
-        for kernel in sorted(each.__name__ if each else "" for each in kernels):
+        has_all2all = moe.moe_parallel_config.use_all2all_kernels and not self.layers[0].waits_for_all
+        backend = parallel.all2all_backend if has_all2all else None
+        for kernel in sorted({layer.kernel_name for layer in self.layers}):  # layers can be quantized differently
             rows = all2all.fitted(rows, backend, kernel, may_change_slots=settings.slots is None)
         home = linear_homes(len(self.layers), experts, rows.ranks)
         if settings.placement is not None:
             home = placed_homes(settings.placement, self._config, home)
         self._group.require_same((rows, home.tolist()), "have different models or placement files: give all the same")
-        if not rows.redundant:
-            return ExpertMap(rows, Layout.of_homes(home, rows.ranks), self._group.device)
-        loaded = SEAMS.get("EplbState.build_initial_global_physical_to_logical_map")(experts, rows.redundant)
-        layout = Layout.of(np.tile(np.reshape(loaded, (rows.ranks, -1)), (len(self.layers), 1, 1)))
+        layout = Layout.of_homes(home, rows.ranks)
+        if rows.redundant:
+            layout = Layout.of(np.tile(self._loaded_into(rows, experts), (len(self.layers), 1, 1)))
         return ExpertMap(rows, layout, self._group.device)
 
     @cached_property
@@ -105,25 +149,64 @@ class Loading:
         if access.missing and self._group.rank == 0:
             logger.warning("UltraEP: %s.", access.warning)
 
-    def _share(self, process: Callable[[RoutedExperts], None], layer: BalancedRoutedExperts) -> None:
-        """Add a loaded layer's slots and move its rows into the store. Only one layer is ever held twice."""
+    @staticmethod
+    def _loaded_into(rows: Rows, experts: int) -> Table:
+        """[ranks, standing]: the expert that vLLM's loaders put in each row."""
+        if not rows.redundant:
+            return np.asarray(Layout.of_homes(linear_homes(1, experts, rows.ranks), rows.ranks).expert[0])
+        loaded = SEAMS.get("EplbState.build_initial_global_physical_to_logical_map")(experts, rows.redundant)
+        return np.reshape(loaded, (rows.ranks, -1))
+
+    @cached_property
+    def _as_loaded(self) -> Table:
+        return self._loaded_into(self.map.rows, self.map.experts)
+
+    def _adopt_draft(self, layer: BalancedLayer) -> None:
+        """It sees few tokens, so it is not balanced. With idle slots it can share the target's all-to-all buffer."""
+        rows, held, is_mega = self.map.rows, self._as_loaded, isinstance(layer, BalancedMegaExperts)
+        gathers = layer.moe_config.moe_parallel_config.use_ag_rs_all2all_kernels
+        shares_buffer = layer.moe_config.moe_parallel_config.use_all2all_kernels and not gathers
+        if is_mega:  # EPLB would map the ids after we have
+            shares_buffer = not self._config.parallel_config.enable_eplb
+        if self._choice.mode != "ultraep" or not shares_buffer or layer.moe_config.num_experts != (held >= 0).sum():
+            return
+        rank, row = np.nonzero(held >= 0)
+        layer.physical_id = torch.tensor([*(rank * rows.per_rank + row), -1], device=self._group.device)
+        layer.rows_of = lambda expert: np.flatnonzero(held[self._group.rank] == expert).tolist()
+        if isinstance(layer, BalancedMegaExperts):
+            layer.add_slots(rows, lambda tensors: None)
+        elif isinstance(layer, BalancedRoutedExperts):
+            Conversion(layer, lambda: rows)
+
+    def _before_conversion(self, number: int, *, is_loaded_anew: bool = False) -> None:
+        self.before_write()
+        if is_loaded_anew:
+            self._unsettled.add(number)
+
+    def _rows_of(self, number: int, expert: int) -> list[int]:
+        self.before_write()
+        held = self._as_loaded if number in self._unsettled else self.map.layout.expert[number]
+        return np.flatnonzero(held[self._group.rank] == expert).tolist()
+
+    def _read_every_expert(self) -> None:
+        """The filter would skip those that this rank holds now, but did not at first."""
+        SEAMS.set("ParallelConfig.enable_ep_weight_filter", False, on=self._config.parallel_config)
+
+    def _share(self, layer: BalancedLayer, tensors: Sequence[torch.Tensor]) -> None:
+        """Move a layer's rows into the store. Only one layer is ever held twice."""
         number = self.layers.index(layer)
         if number != len(self.store.tensors):
             raise BalancerError(f"{layer.layer_name} was loaded twice or out of turn: use --load-format auto")
-        if self._choice.config.placement is not None:
-            weights.move_homes(layer, self.map.layout.home[number])
-        weights.add_slots(layer, self.map.rows)
-        with weights.equal_activation_scales(layer):
-            process(layer)
-        self.store.add_layer(tensors := expert_tensors(layer, self._group))
+        self.store.add_layer(tensors)
         layer.standing_rows = [rows[: self.map.rows.standing] for rows in self.store.tensors[number]]
         for name, parameter in layer.named_parameters(recurse=False):
             if any(parameter is tensor for tensor in tensors):
                 self._addresses[layer, name] = parameter.data_ptr()
+        self._after_sharing()
 
 
 def _not_hooked(what: str) -> BalancerError:
     return BalancerError(
         f"self-check failed: the balancer could not hook {what}. This model, or a pipeline stage without experts, is "
-        "not supported yet: drop --moe-balancer"
+        "not supported yet: drop --moe-backend if you gave one, or else --moe-balancer"
     )

@@ -18,7 +18,9 @@ from vllm.platforms import current_platform
 
 from ultraep_vllm.executor import policy, rearranging
 from ultraep_vllm.executor.choice import DEFAULT_COMMUNICATOR, Choice
+from ultraep_vllm.executor.layer import BalancedLayer
 from ultraep_vllm.executor.loading import Loading
+from ultraep_vllm.executor.pools import weights_pool
 from ultraep_vllm.executor.seams import SEAMS
 from ultraep_vllm.runtime.errors import BalancerError
 from ultraep_vllm.runtime.group import Group
@@ -61,7 +63,8 @@ class Mover:
         # Under pipeline parallelism some models count the layers of all stages.
         SEAMS.set("MixtureOfExperts.num_moe_layers", len(moe.moe_layers), on=moe)
         for runner in moe.moe_layers if self._choice.mode == "ultraep" else ():
-            SEAMS.set("FusedMoERouter.eplb_state", None, on=runner.router)  # the balancer maps the ids
+            if not isinstance(runner, BalancedLayer):
+                SEAMS.set("FusedMoERouter.eplb_state", None, on=runner.router)  # the balancer maps the ids
         if self.name == "ultraep":
             policy.install(self._controller)
 
@@ -92,15 +95,15 @@ class Mover:
 
     def warm_up(self) -> None:
         if self.name != "none" and not self._is_vllms:
-            self._turn_on()
+            with weights_pool(self._worker):
+                self._turn_on()
             self._connect()
 
     def _obstacles(self, moe: Any) -> Iterator[str]:
         layers, experts, parallel = self._loading.layers, self._loading.map, self._worker.parallel_config
-        if [runner.routed_experts for runner in moe.moe_layers] != layers:
+        if [each if isinstance(each, BalancedLayer) else each.routed_experts for each in moe.moe_layers] != layers:
             yield f"{type(moe).__name__} does not show all its MoE layers to vLLM's EPLB"
-        for method in (layer.quant_method for layer in layers if not layer.quant_method.supports_eplb):
-            yield f"vLLM's EPLB does not support {type(method).__name__}"
+        yield from filter(None, (layer.eplb_obstacle for layer in layers))
         if experts.experts + experts.rows.redundant < experts.rows.positions:
             yield f"{experts.experts} experts do not divide among {experts.rows.ranks} ranks (add --enable-eplb)"
         counts = moe.num_routed_experts, moe.num_logical_experts, moe.num_redundant_experts, moe.num_physical_experts
@@ -153,7 +156,7 @@ class Mover:
         rearranging.guard_rows(state, target, loading.store, self._recorder)
         if self._choice.mode == "observe":
             for layer, expert_of in zip(loading.layers, target.physical_to_logical_map, strict=True):
-                layer.expert_of = expert_of
+                layer.expert_of = None if layer.waits_for_all else expert_of  # that kernel maps the ids itself
         elif self.name == "vllm" or state.parallel_config.eplb_config.log_balancedness:
             rearranging.feed_load(state, target, loading.store.group, self._recorder)
         if self.name == "ultraep":

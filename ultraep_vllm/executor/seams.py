@@ -5,6 +5,7 @@ from ultraep_vllm.patching import Seams
 _MODELS = "vllm.model_executor"
 _MOE, _QUANTIZATION = f"{_MODELS}.layers.fused_moe", f"{_MODELS}.layers.quantization"
 _EPLB, _CONTROLLER = "vllm.distributed.eplb", "vllm.v1.worker.gpu.eplb_utils:EPLBController"
+_RELOAD, _MEGA = f"{_MODELS}.model_loader.reload", f"{_MOE}.deep_gemm_mega_moe:DeepGemmMegaMoEExperts"
 _TABLE = {
     # In every process, with or without the flag.
     "vllm.engine.arg_utils:EngineArgs.__init__": "to take our keywords",
@@ -33,17 +34,41 @@ _TABLE = {
     "vllm.v1.worker.gpu_worker:+Worker.ultraep_report": "to answer for the counters",
     "vllm.v1.worker.gpu_worker:Worker.load_model": "to start the balancer once the weights are there",
     "vllm.v1.worker.gpu_worker:Worker.compile_or_warm_up_model": "to forget the warm-up's batches",
-    "vllm.v1.worker.gpu_worker:Worker.reload_weights": "refused: other ranks read these weights",
-    "vllm.v1.worker.gpu_worker:Worker.reset_weights": "likewise",
     "vllm.v1.worker.gpu_worker:Worker.save_sharded_state": "refused: it would save the slots too",
     "vllm.v1.worker.gpu_worker:Worker.save_tensorized_model": "likewise",
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner.execute_model": "to end each batch, in the CPU's runner too",
     "torch.cuda:CUDAGraph.capture_begin": "to finish copies before a capture (runtime/graphs.py)",
     "torch.cuda:CUDAGraph.capture_end": "to note which layers a graph plans",
     "torch.cuda:CUDAGraph.replay": "to count those layers, whose Python a replay skips",
+    # For sleep and new weights.
+    "vllm.v1.engine.core:EngineCore.collective_rpc": "to refuse new weights while other engines may be in a step",
+    "vllm.v1.worker.gpu_worker:Worker.reload_weights": "to pause the readers first",
+    "vllm.v1.worker.gpu_worker:Worker.reset_weights": "likewise",
+    "vllm.v1.worker.gpu_worker:Worker.start_weight_update": "likewise",
+    f"{_CONTROLLER}.step": "to move no expert during a pause",
+    "vllm.v1.worker.gpu_worker:Worker.sleep": "to free the store too",
+    "vllm.v1.worker.gpu_worker:Worker.wake_up": "to bring it back",
+    "vllm.v1.worker.gpu_worker:Worker._discardable_parameters": "to save no more of it than vLLM would",
+    "vllm.v1.worker.gpu_worker:Worker._maybe_get_memory_pool_context": "to allocate memory that can sleep",
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner.load_model": "to close the pools that we opened in it",
+    "vllm.device_allocator.cumem:CuMemAllocator.get_instance": "to find the pools of the weights",
+    "vllm.device_allocator.cumem:CuMemAllocator._trim": "to free what has moved from them to the store",
+    f"{_RELOAD}.direct:direct_reload_refusal": "to get the reload that goes layer by layer",
+    f"{_RELOAD}.layerwise:restore_layer_on_meta": "to take a layer's slots away while it loads again",
+    f"{_RELOAD}.layerwise:_place_kernel_tensors": "to give them back if nothing came",
+    f"{_MOE}.routed_experts:RoutedExperts.weight_loader": "to write an expert wherever it now stands",
+    # For `--moe-backend deep_gemm_mega_moe`.
+    _MEGA: "to route its ids",
+    f"{_MEGA}.__init__": "to put our subclass in its place",
+    f"{_MEGA}.num_experts": "to count the rows of all ranks, slots included",
+    f"{_MEGA}.num_local_experts": "to count this rank's",
+    f"{_MEGA}._map_global_expert_id": "to write an expert wherever it now stands",
+    "vllm.config.parallel:ParallelConfig.enable_ep_weight_filter": "to read the experts that a rank holds now",
     # While the model loads.
     f"{_MODELS}.model_loader.base_loader:BaseModelLoader.create_model": "to fix the layout before weights load",
-    f"{_MOE}.config:FusedMoEConfig.require_decomposed_backend": "to get a kernel that takes our ids",
+    f"{_MOE}.routed_experts:RoutedExperts._get_quant_method": "to choose again if the kernel cannot take our ids",
+    f"{_MOE}.modular_kernel:FusedMoEExperts.is_supported_config": "to pass over such kernels then",
+    f"{_MOE}.experts.trtllm_bf16_moe:TrtLlmBf16ExpertsModular._supports_parallel_config": "to keep TRT-LLM's then",
     f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase.process_weights_after_loading": "to add slots and share rows",
     f"{_MOE}.config:FusedMoEParallelConfig.enable_eplb": "to get the same activation scales on all ranks",
     f"{_MOE}.config:FusedMoEConfig.num_experts": "to count the rows of all ranks, slots included",
@@ -88,7 +113,9 @@ _TABLE = {
     "vllm.compilation.breakable_cudagraph:BreakableCUDAGraphCapture.current": "to see where a segment would end",
     # In each batch.
     f"{_MOE}.routed_experts:RoutedExperts.forward_modular": "to send each pair to its home or a replica",
-    f"{_MOE}.modular_kernel:FusedMoEPrepareAndFinalizeModular.prepare": "to do so after an all-gather",
+    f"{_MOE}.routed_experts:RoutedExperts.forward_monolithic": "to observe a kernel that routes by itself",
+    f"{_MOE}.routed_experts:RoutedExperts.forward_monolithic_routed": "likewise",
+    f"{_MOE}.modular_kernel:FusedMoEPrepareAndFinalizeModular.prepare": "to route after an all-gather",
     f"{_MOE}.modular_kernel:FusedMoEExpertsModular.apply": "to wait until the slots are filled, and to time it",
     f"{_MOE}.fused_moe:_moe_config_shape": "to keep the tile sizes that were tuned without slots",
 }

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from vllm import envs
 from vllm.config import VllmConfig
+from vllm.config.kernel import FLASHINFER_MOE_EP_BACKENDS
 from vllm.engine.arg_utils import EngineArgs
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
@@ -14,6 +15,7 @@ from ultraep_vllm.executor.choice import Choice
 from ultraep_vllm.runtime.errors import BalancerError
 
 logger = init_logger("vllm.ultraep")
+_BY_SHARD = ("sparse_disk", "sharded_rdt", "nccl_m2n", "modelexpress", "connex")
 
 
 def expert_parallel_ranks(config: VllmConfig) -> int:
@@ -73,11 +75,8 @@ def _rules(config: VllmConfig, choice: Choice) -> Iterator[tuple[bool, str]]:
         f"{parallel.all2all_backend} is not supported (give --all2all-backend one of {', '.join(all2all.BACKENDS)})",
     )
     yield (
-        config.speculative_config is not None
-        and parallel.use_all2all
-        and parallel.all2all_backend in all2all.FLASHINFER,
-        "a draft model would share FlashInfer's all-to-all with layers that have more experts "
-        f"(use --all2all-backend {all2all.ALL_GATHER} or a DeepEP one)",
+        config.kernel_config.moe_backend in FLASHINFER_MOE_EP_BACKENDS,
+        f"{config.kernel_config.moe_backend} keeps the experts where we cannot reach them (drop --moe-backend)",
     )
     yield (
         choice.mode == "observe" and choice.config.placement is not None,
@@ -100,12 +99,19 @@ def _rules(config: VllmConfig, choice: Choice) -> Iterator[tuple[bool, str]]:
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
         "--expert-placement-strategy round_robin": parallel.expert_placement_strategy != "linear",
         "--enable-lora": config.lora_config is not None,
+        "--kernel-config.monokernel": config.kernel_config.monokernel,
     }
     if choice.mode == "ultraep":
+        transfer = config.weight_transfer_config
+        yield (
+            transfer is not None and transfer.backend in _BY_SHARD,
+            "that weight transfer backend writes to fixed rows (use nccl, ipc or sparse_nccl)",
+        )
+        yield envs.VLLM_RELOAD_MODE == "direct", "a direct reload writes to fixed rows (unset VLLM_RELOAD_MODE)"
         # Each of these changes or moves home weights behind the back of the peers that read them.
         unsupported |= {
-            "--enable-sleep-mode": model.enable_sleep_mode,
-            "--weight-transfer-config": config.weight_transfer_config is not None,
+            f"--sleep-mode-backend {model.sleep_mode_backend}": model.sleep_mode_backend != "cumem",
+            "--checkpoint-prepare-on-startup": model.checkpoint_prepare_on_startup,
             "--cpu-offload-gb": offload.uva.cpu_offload_gb > 0,
             "--offload-group-size": offload.prefetch.offload_group_size > 0,
             "--load-format ipc_cache": config.load_config.load_format == "ipc_cache",

@@ -6,7 +6,6 @@ for every expert of every rank, or the start stops.
 
 import hashlib
 import re
-from collections.abc import Iterator
 
 import torch
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
@@ -16,20 +15,19 @@ from ultraep_vllm.runtime.errors import BalancerError
 from ultraep_vllm.runtime.group import Group
 
 _PER_EXPERT = re.compile(
-    r"w13_.*|w2_.*|(a13|a2)_g?scale|g[12]_alphas|g1_scale_c|gemm1_(alpha|beta|clamp_limit)|fc2_input_scale"
+    r"w13_.*|w2_.*|(a1|a13|a2)_g?scale|g[12]_alphas|g1_scale_c|gemm1_(alpha|beta|clamp_limit)|fc2_input_scale"
     r"|[wa][12]\.(scale|alpha_or_gscale|zp|bias)"
 )
 _NOT_OF_EXPERTS = re.compile(r"e_score_correction_bias|hash_indices_table|expert_map|expert_mask|workspace")
 _OTHER_KERNEL = "choose --moe-backend triton or marlin, or --moe-balancer observe"
-# For MXFP4, `triton` is no way out: it is the kernel whose scales have no rows.
-_OTHER_MXFP4_KERNEL = "choose --moe-backend marlin or humming, or --moe-balancer observe"
 
 
 def expert_tensors(layer: RoutedExperts, group: Group) -> list[torch.Tensor]:
     """The tensors that a replica needs, as vLLM left them after loading. Every rank calls this."""
     travelling, staying = [], {}
     with group.together():
-        for name, tensor in _tensors(layer):
+        for (_, held_as), tensor in held_tensors(layer).items():
+            name = _plain(held_as)
             has_rows = tensor.shape[:1] == (layer.local_num_experts,) and tensor.stride(0) > 0
             if has_rows and _PER_EXPERT.fullmatch(name):
                 travelling.append(tensor)
@@ -52,26 +50,34 @@ def expert_tensors(layer: RoutedExperts, group: Group) -> list[torch.Tensor]:
     return travelling
 
 
-def _tensors(layer: RoutedExperts) -> Iterator[tuple[str, torch.Tensor]]:
+def held_tensors(layer: RoutedExperts) -> dict[tuple[str, str], torch.Tensor]:
+    """By their owner and their name there."""
     method = layer.quant_method
     if SEAMS.optional("localized_shards", on=layer):
         raise _opaque(layer, "weights")
-    held = [*layer.named_parameters(remove_duplicate=False), *layer.named_buffers(remove_duplicate=False)]
-    held += [*vars(layer).items(), *vars(method).items()]
-    configs = [method.moe_quant_config]
+    registered = [*layer.named_parameters(remove_duplicate=False), *layer.named_buffers(remove_duplicate=False)]
+    owners = {"layer": dict(registered) | vars(layer), "method": vars(method)}
+    configs = {"method's config": method.moe_quant_config}
     if method.moe_kernel is not None:
-        held += vars(method.moe_kernel.fused_experts).items()
-        configs.append(method.moe_kernel.fused_experts.quant_config)
-    for config in filter(None, configs):
-        for operand in ("_w1", "_w2", "_a1", "_a2"):
+        owners["kernel"] = vars(method.moe_kernel.fused_experts)
+        configs["kernel's config"] = method.moe_kernel.fused_experts.quant_config
+    for owner, config in configs.items():
+        for operand in ("_w1", "_w2", "_a1", "_a2") if config else ():
             description = vars(SEAMS.get(f"FusedMoEQuantConfig.{operand}", on=config))
             if not isinstance(description["scale"], torch.Tensor | None):
-                raise _opaque(layer, "scales", _OTHER_MXFP4_KERNEL)
-            held += [(f"{operand}.{part}", value) for part, value in description.items()]
-    for name, value in held:
-        name = name.removeprefix("_experts_").lstrip("_")
-        if isinstance(value, torch.Tensor) and SEAMS.get("_is_live")(value) and not _NOT_OF_EXPERTS.fullmatch(name):
-            yield name, value
+                raise _opaque(layer, "scales")
+            owners.setdefault(owner, {}).update({f"{operand}.{part}": value for part, value in description.items()})
+    return {
+        (owner, name): value
+        for owner, held in owners.items()
+        for name, value in held.items()
+        if isinstance(value, torch.Tensor) and SEAMS.get("_is_live")(value)
+        if not _NOT_OF_EXPERTS.fullmatch(_plain(name))
+    }
+
+
+def _plain(name: str) -> str:
+    return name.removeprefix("_experts_").lstrip("_")
 
 
 def _digest(tensor: torch.Tensor) -> bytes:
@@ -79,5 +85,7 @@ def _digest(tensor: torch.Tensor) -> bytes:
     return hashlib.sha256(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data).digest()
 
 
-def _opaque(layer: RoutedExperts, what: str, fix: str = _OTHER_KERNEL) -> BalancerError:
-    return BalancerError(f"{layer.layer_name} keeps its {what} in a form that has no row for each expert: {fix}")
+def _opaque(layer: RoutedExperts, what: str) -> BalancerError:
+    return BalancerError(
+        f"{layer.layer_name} keeps its {what} in a form that has no row for each expert: {_OTHER_KERNEL}"
+    )

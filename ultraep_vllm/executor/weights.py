@@ -1,19 +1,16 @@
-"""Move a loaded layer's experts to their homes and add its slots, before vLLM builds its kernel."""
+"""Add a loaded layer's slots, before vLLM builds its kernel."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
-import torch.distributed as dist
-from vllm.distributed import get_ep_group
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
+from ultraep_vllm.executor.layer import BalancedLayer
 from ultraep_vllm.executor.seams import SEAMS
-from ultraep_vllm.report import Counts
 from ultraep_vllm.runtime.errors import BalancerError
-from ultraep_vllm.runtime.expert_map import Rows, linear_homes
+from ultraep_vllm.runtime.expert_map import Rows
 from ultraep_vllm.runtime.store import row_bytes_of
 from ultraep_vllm.runtime.tuning import ExpertShape
 
@@ -34,10 +31,11 @@ def loaded_tensors(layer: RoutedExperts) -> list[torch.Tensor]:
     return tensors
 
 
-def expert_shape(layer: RoutedExperts) -> ExpertShape:
+def expert_shape(layer: BalancedLayer) -> ExpertShape:
     config = layer.moe_config
-    rows = layer.local_num_experts
-    tensors = [tensor for tensor in layer.parameters(recurse=False) if tensor.ndim > 1 and len(tensor) == rows]
+    tensors = [tensor for name, tensor in layer.named_parameters(recurse=False) if name.startswith(("w13_", "w2_"))]
+    rows = len(max(tensors, key=lambda tensor: tensor.nbytes))
+    tensors = [tensor for tensor in tensors if tensor.ndim > 1 and len(tensor) == rows]
     matrices = 3 if config.is_act_and_mul else 2
     return ExpertShape(
         hidden=config.hidden_dim,
@@ -49,31 +47,23 @@ def expert_shape(layer: RoutedExperts) -> ExpertShape:
     )
 
 
-def move_homes(layer: RoutedExperts, home: Counts) -> None:
-    """Trade experts until each is on the rank that `home` names. Doing so after loading works with every loader."""
-    group = get_ep_group()
-    loaded_on, rank = linear_homes(1, len(home), group.world_size)[0], group.rank_in_group
-    going, coming = home[loaded_on == rank], loaded_on[home == rank]
-    sent, received = (np.bincount(ranks, minlength=group.world_size).tolist() for ranks in (going, coming))
-    order = going.argsort(kind="stable").tolist()
-    for tensor in loaded_tensors(layer):
-        rows = row_bytes_of(tensor)
-        dist.all_to_all_single(rows, rows[order], received, sent, group.device_group)
-
-
 def add_slots(layer: RoutedExperts, sizes: Rows) -> None:
-    """Append the slots to the standing rows, and make vLLM take every row of every rank for an expert."""
+    """Append the slots to the standing rows."""
     for tensor in loaded_tensors(layer):
         # New rows repeat the first, so that what vLLM derives from all rows, such as a largest scale, stays the same.
         rows = row_bytes_of(tensor)
         rows = torch.cat([rows, rows[:1].expand(sizes.per_rank - len(rows), -1)])
         tensor.data = rows.view(tensor.dtype).view(sizes.per_rank, *tensor.shape[1:])
-    SEAMS.set("FusedMoEConfig.num_experts", sizes.ranks * sizes.per_rank, on=layer.moe_config)
-    SEAMS.set("RoutedExperts.global_num_experts", sizes.ranks * sizes.per_rank, on=layer)
-    SEAMS.set("FusedMoEConfig.num_local_experts", sizes.per_rank, on=layer.moe_config)
+
+
+def count_rows(layer: RoutedExperts, in_all: int, own: int) -> None:
+    """Make vLLM take so many rows, of all ranks and of this one, for its experts."""
+    SEAMS.set("FusedMoEConfig.num_experts", in_all, on=layer.moe_config)
+    SEAMS.set("RoutedExperts.global_num_experts", in_all, on=layer)
+    SEAMS.set("FusedMoEConfig.num_local_experts", own, on=layer.moe_config)
     for owner in (layer, layer.quant_method):
         if SEAMS.optional("num_experts", on=owner) is not None:
-            SEAMS.set("num_experts", sizes.per_rank, on=owner)
+            SEAMS.set("num_experts", own, on=owner)
     layer.update_expert_map()
 
 

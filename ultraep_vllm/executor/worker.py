@@ -13,10 +13,13 @@ from ultraep_vllm.executor import calibration, timing, weights
 from ultraep_vllm.executor.batch import batch_limits
 from ultraep_vllm.executor.choice import Choice
 from ultraep_vllm.executor.collectives import sum_counts
+from ultraep_vllm.executor.conversion import follow_reloads
 from ultraep_vllm.executor.engine import READ_METHOD
 from ultraep_vllm.executor.experts import override_experts
 from ultraep_vllm.executor.loading import Loading
 from ultraep_vllm.executor.mover import Mover
+from ultraep_vllm.executor.pauses import Pauses
+from ultraep_vllm.executor.pools import PoolTrimmer
 from ultraep_vllm.executor.seams import SEAMS
 from ultraep_vllm.runtime import graphs
 from ultraep_vllm.runtime.balancer import Observer
@@ -34,7 +37,7 @@ def attach(worker: Any, choice: Choice) -> None:
     SEAMS.check(*(f"CUDAGraph.{method}" for method in graphs.HOOKS))  # the runtime patches these, and knows no table
     life = WorkerBalancer(worker, choice)
     SEAMS.set("+Worker.ultraep", life, on=worker)
-    override_experts(worker.vllm_config.model_config, life.loading.adopt)
+    override_experts(worker.vllm_config, life.loading)
     SEAMS.wrap("BaseModelLoader.create_model", life.build_and_lay_out)
     SEAMS.wrap("Worker.load_model", life.load_and_start, on=worker)
     SEAMS.wrap("Worker.determine_available_memory", life.mover.leave_room, on=worker)
@@ -42,15 +45,16 @@ def attach(worker: Any, choice: Choice) -> None:
     # Dummy batches come through here too, and so does the replay of a graph, which runs none of a layer's Python.
     SEAMS.wrap("GPUModelRunner.execute_model", life.run_and_finish, on=worker.model_runner)
     if choice.mode == "ultraep":
-        for method in ("reload_weights", "reset_weights", "save_sharded_state", "save_tensorized_model"):
+        follow_reloads()
+        for method in ("save_sharded_state", "save_tensorized_model"):
             SEAMS.wrap(f"Worker.{method}", _refuse, on=worker)
     SEAMS.set(f"+Worker.{READ_METHOD}", life.report, on=worker)
 
 
 def _refuse(method: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     raise BalancerError(
-        f"{method.__name__} does not work under --moe-balancer ultraep, whose ranks read each other's weights: "
-        "restart the server with the new weights, or without the balancer"
+        f"{method.__name__} does not work under --moe-balancer ultraep, whose ranks hold slots and moved experts: "
+        "save from a server without the balancer"
     )
 
 
@@ -65,12 +69,12 @@ class WorkerBalancer:
                 f"'min_tokens' is {choice.config.min_tokens:,}, but a batch has at most {largest_batch:,} tokens, so "
                 "none would be balanced: lower it, or raise --max-num-batched-tokens"
             )
-        self.loading = Loading(worker.vllm_config, choice, self._group)
+        self.loading = Loading(worker.vllm_config, choice, self._group, PoolTrimmer(worker).trim)
         self.mover = Mover(worker, choice, self.loading)
 
     def build_and_lay_out(self, build: Callable[..., torch.nn.Module], *args: Any, **kwargs: Any) -> torch.nn.Module:
         is_draft, model = bool(self.loading.layers), build(*args, **kwargs)
-        self.loading.map  # noqa: B018  (a bad layout then stops the start before the weights load)
+        self.loading.lay_out()
         if not is_draft:
             self.mover.adopt(model)
         return model
@@ -80,16 +84,16 @@ class WorkerBalancer:
         vllm_config, config, loading = self._worker.vllm_config, self._choice.config, self.loading
         loading.check_every_layer_is_hooked(self._worker.get_model())
         loading.check_weights_are_still_shared()
-        for layer in loading.layers:
-            layer.check_takes_ids()
         max_tokens, largest_batch = batch_limits(vllm_config)
         if self._choice.mode == "observe":
             shape = self._measured_shape()
             self.banks = start_observers(loading.map, self._group, shape, config, max_tokens, loading.domain_size)
         else:
+            loading.settle()
             weights.keep_tuned_configs(loading.map.rows)
             shape = self._measured_shape()
             self.banks = start_balancers(loading.store, shape, config, max_tokens)
+            Pauses(self._worker, loading, config.timeout)
         for number, layer in enumerate(loading.layers):
             layer.bind(self.banks, number)
         self._recorder = self.banks[0].router.recorder
@@ -106,7 +110,12 @@ class WorkerBalancer:
                 f"batches of {setup.min_tokens} tokens or more are planned"
                 + ("." if setup.always_plans else " where that pays.")
             )
-            if setup.min_tokens > largest_batch:
+            if setup.min_tokens > largest_batch and self.mover.name != "none":
+                logger.info(
+                    "UltraEP balances by moving experts alone: plans pay from %d tokens, and a batch has at most %d.",
+                    *(setup.min_tokens, largest_batch),
+                )
+            elif setup.min_tokens > largest_batch:
                 logger.warning(
                     "UltraEP will plan no batch: on this machine that pays from %d tokens, and a batch has at most %d. "
                     "Raise --max-num-batched-tokens, or set 'min_tokens' in --moe-balancer-config.",

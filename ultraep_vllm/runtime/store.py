@@ -130,6 +130,10 @@ class ExpertStore:
             self._memory.share(timeout)
 
     @property
+    def nbytes(self) -> int:
+        return sum(self._memory.sizes)
+
+    @property
     def domain(self) -> range:
         """The ranks whose memory this one reads, itself included."""
         first = self.group.rank - self.group.rank % self.domain_size

@@ -1,0 +1,113 @@
+"""The override of `--moe-backend deep_gemm_mega_moe`, whose one kernel dispatches, computes and combines.
+
+Its weights load straight into the kernel's form. So its rows go into the store first, and each expert is then written
+wherever the layout has it.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoEParallelConfig, RoutingMethodType
+from vllm.model_executor.layers.fused_moe.deep_gemm_mega_moe import DeepGemmMegaMoEExperts
+
+from ultraep_vllm.executor.layer import BalancedLayer, Timer
+from ultraep_vllm.executor.seams import SEAMS
+from ultraep_vllm.runtime.errors import BalancerError
+from ultraep_vllm.runtime.expert_map import Rows
+
+
+@SEAMS.subclass(
+    "DeepGemmMegaMoEExperts",
+    own=["waits_for_all", "kernel_name", "is_spread", "add_slots", "run_timed"],
+)
+class BalancedMegaExperts(BalancedLayer, DeepGemmMegaMoEExperts):
+    waits_for_all = True
+
+    @property
+    def kernel_name(self) -> str:
+        return DeepGemmMegaMoEExperts.__name__
+
+    @property
+    def is_spread(self) -> bool:
+        return True
+
+    def add_slots(self, rows: Rows, share: Callable[[Sequence[torch.Tensor]], None]) -> None:
+        """Before the weights load. `share` may move the new tensors, each [rows, elements], in place."""
+        tensors = [each for name, each in self.named_parameters(recurse=False) if not name.startswith("shared_")]
+        flat = [each.new_zeros(rows.per_rank, each.stride(0)) for each in tensors]  # some scales have padding
+        share(flat)
+        for tensor, memory in zip(tensors, flat, strict=True):
+            tensor.data = memory.as_strided((rows.per_rank, *tensor.shape[1:]), tensor.stride())
+        for scratch in self.buffers(recurse=False):  # each batch writes a scale for each row here
+            scratch.data = scratch.new_zeros(rows.per_rank)
+        SEAMS.set("DeepGemmMegaMoEExperts.num_experts", rows.ranks * rows.per_rank, on=self)
+        SEAMS.set("DeepGemmMegaMoEExperts.num_local_experts", rows.per_rank, on=self)
+        self._skip_layerwise_reload = True  # vLLM then hands new weights to the live tensors
+
+    def _map_global_expert_id(self, expert_id: int) -> list[int]:
+        return self.rows_of(expert_id) if self.rows_of else super()._map_global_expert_id(expert_id)
+
+    def get_expert_weights(self) -> list[torch.Tensor]:
+        return list(self.standing_rows) or super().get_expert_weights()
+
+    def set_eplb_state(self, *args: Any, **kwargs: Any) -> None:
+        if not self.standing_rows:  # or else the balancer maps the ids
+            super().set_eplb_state(*args, **kwargs)
+
+    def run_timed(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, timer: Timer) -> None:
+        timer(lambda: self.forward(x, weights, ids))
+
+    def forward(
+        self,
+        hidden_states: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        shared_experts: torch.nn.Module | None = None,
+    ) -> torch.Tensor:
+        # --enable-return-routed-experts must get the router's ids, and not the physical ones.
+        capture, self.capture_fn = self.capture_fn, None
+        if capture:
+            capture(topk_ids)
+        weights, ids = self._begin(topk_weights, topk_ids)
+        if self._banks:
+            self._balancer.wait_for_slots()
+        output = super().forward(hidden_states, weights, ids, shared_experts)
+        self._end()
+        self.capture_fn = capture
+        return output
+
+
+@functools.cache
+def install() -> None:
+    """vLLM has no registry of overrides for this class."""
+    SEAMS.check("DeepGemmMegaMoEExperts._map_global_expert_id")
+    SEAMS.wrap("DeepGemmMegaMoEExperts.__init__", _build)
+
+
+def _build(build: Callable[..., None], layer: Any, vllm_config: VllmConfig, **sizes: Any) -> None:
+    if type(layer) is not DeepGemmMegaMoEExperts:
+        raise BalancerError(f"this model's {type(layer).__name__} cannot be balanced: drop --moe-backend")
+    layer.__class__ = BalancedMegaExperts
+    build(layer, vllm_config, **sizes)
+    parallel = vllm_config.parallel_config
+    tp_size = parallel.tensor_parallel_size
+    layer.layer_name = layer.prefix
+    layer.moe_config = FusedMoEConfig(
+        num_experts=layer.num_experts,
+        experts_per_token=layer.top_k,
+        hidden_dim=layer.hidden_size,
+        intermediate_size=layer.intermediate_size,
+        num_local_experts=layer.num_local_experts,
+        num_logical_experts=layer.num_logical_experts,
+        activation=MoEActivation.SILU,
+        device=vllm_config.device_config.device,
+        routing_method=RoutingMethodType.Unspecified,
+        # Each tensor-parallel rank brings its own share of the tokens.
+        moe_parallel_config=FusedMoEParallelConfig.make(tp_size, 1, parallel.data_parallel_size, tp_size, parallel),
+        in_dtype=vllm_config.model_config.dtype,
+    )
+    BalancedLayer.adopter.adopt(layer)
