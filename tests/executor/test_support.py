@@ -4,6 +4,7 @@ import copy
 import functools
 
 import pytest
+from vllm.config.kernel import FLASHINFER_MOE_EP_BACKENDS
 from vllm.engine.arg_utils import EngineArgs
 
 from tests.support.serving import tiny
@@ -41,18 +42,17 @@ DATA_PARALLEL = {"parallel_config.data_parallel_size": 2}
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_config.enable_sleep_mode": True}, "--enable-sleep-mode"),
+        ({"model_config.checkpoint_prepare_on_startup": True}, "--checkpoint-prepare-on-startup"),
+        ({"model_config.sleep_mode_backend": "other"}, "--sleep-mode-backend other"),
+        ({"kernel_config.monokernel": True}, "monokernel"),
+        ({"kernel_config.moe_backend": min(FLASHINFER_MOE_EP_BACKENDS)}, "drop --moe-backend"),
         ({"parallel_config.enable_elastic_ep": True}, "--enable-elastic-ep"),
         ({"parallel_config.enable_fault_tolerance": True}, "--enable-fault-tolerance"),
         ({"parallel_config.prefill_context_parallel_size": 2}, "--prefill-context-parallel-size"),
-        ({"parallel_config.distributed_executor_backend": "ray"}, "the ray executor"),
+        ({"parallel_config.distributed_executor_backend": "external_launcher"}, "the external_launcher executor"),
         ({"parallel_config.ubatch_size": 3}, "--ubatch-size above 2"),
         ({"lora_config": object()}, "--enable-lora"),
         (DATA_PARALLEL | {"parallel_config.all2all_backend": "nixl_ep"}, "nixl_ep is not supported"),
-        (
-            DATA_PARALLEL | {"parallel_config.all2all_backend": all2all.FLASHINFER[0], "speculative_config": object()},
-            "a draft model",
-        ),
     ],
 )
 def test_refused(usual, changes, message):
@@ -122,6 +122,22 @@ def test_leaving_out_the_workers_plugin_is_refused(usual, monkeypatch):
     monkeypatch.setenv("VLLM_PLUGINS", "ultraep_cpu,ultraep_keywords")
     with pytest.raises(BalancerError, match="add ultraep to VLLM_PLUGINS"):
         check_with(usual, {})
+
+
+def test_a_direct_reload_is_refused(usual, monkeypatch):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
+    with pytest.raises(BalancerError, match="unset VLLM_RELOAD_MODE"):
+        check_with(usual, {})
+
+
+def test_a_port_needs_an_engine_in_its_own_process_and_something_to_serve(monkeypatch):
+    with pytest.raises(ValueError, match="none records nothing to serve"):
+        configured(moe_balancer="none", moe_balancer_config={"port": 8001})
+    with pytest.raises(ValueError, match="give 'port' too"):
+        configured(moe_balancer="ultraep", moe_balancer_config={"host": "::1"})
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    with pytest.raises(BalancerError, match="unset VLLM_ENABLE_V1_MULTIPROCESSING"):
+        configured(moe_balancer="ultraep", moe_balancer_config={"port": 8001})
 
 
 def test_without_the_flag_nothing_changes():

@@ -21,7 +21,7 @@ EP = ("-tp", 2, "--enable-expert-parallel")
         ((*EP, "--moe-balancer-config", '{"rehome": true}'), "'rehome' is true, but vLLM's EPLB does not support"),
         ((*EP, "--expert-placement-strategy", "round_robin"), "round_robin does not work with it"),
         ((*EP, "--cpu-offload-gb", 1), "--cpu-offload-gb does not work with it"),
-        ((*EP, "--weight-transfer-config", '{"backend": "nccl"}'), "--weight-transfer-config does not work"),
+        ((*EP, "--weight-transfer-config", '{"backend": "sparse_disk"}'), "(use nccl, ipc or sparse_nccl)"),
         ((*EP, "--moe-balancer-config", '{"kernels": "triton"}'), "start the process with TRITON_INTERPRET=1"),
     ],
 )

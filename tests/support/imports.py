@@ -106,6 +106,7 @@ def every_seam_resolves():
     from ultraep_vllm.executor.seams import SEAMS as of_executor
     from ultraep_vllm.patching import Seams
 
+    sys.modules["vllm.cumem_allocator"] = None  # it needs a driver, and vLLM does without one that is missing
     importlib.import_module("vllm.engine.arg_utils")
     for module in pkgutil.iter_modules(cpu.__path__):  # their classes check their overrides
         importlib.import_module(f"{cpu.__name__}.{module.name}")

@@ -61,7 +61,6 @@ class Server:
         self._final_log = ""
 
     def __enter__(self):
-        self._output = tempfile.TemporaryFile("a+b")
         self.process = self._launch()
         try:
             self._wait_until_healthy()
@@ -76,6 +75,17 @@ class Server:
         self._final_log = self.log
         self._output.close()
 
+    @contextlib.contextmanager
+    def beside(self, other):
+        """In place of `with`, for two servers that each wait for the other to start."""
+        other.process = other._launch()
+        try:
+            with self:
+                other._wait_until_healthy()
+                yield
+        finally:
+            other.__exit__()
+
     @cached_property
     def client(self):
         from openai import OpenAI
@@ -85,6 +95,10 @@ class Server:
     def get(self, route, **query):
         """The reply of one of the balancer's routes."""
         return httpx.get(f"{self.url}/v1/ultraep/{route}", params=query, timeout=60, trust_env=False).raise_for_status()
+
+    def post(self, route, body=None, **query):
+        """To one of vLLM's own routes."""
+        return httpx.post(f"{self.url}/{route}", json=body, params=query, timeout=120, trust_env=False)
 
     def stats(self):
         return self.get("stats").json()
@@ -123,6 +137,7 @@ class Server:
         return self.processes()
 
     def _launch(self):
+        self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         if self._forked:
             return preloaded.Fork(_PRELOADER, self._command, self._env, self._cwd, self._output)
         return subprocess.Popen(

@@ -1,6 +1,5 @@
 """The figures of a comparison, as JSON's values and as a table."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,7 +29,7 @@ def agreement(rounds: Sequence[Round], stock: Sequence[Round]) -> Figures:
         for ours, theirs in zip(rounds, stock, strict=True)
         for pair in zip(ours["generated_texts"], theirs["generated_texts"], strict=True)
     ]
-    shared = [1.0 if a == b else len(os.path.commonprefix([a, b])) / max(len(a), len(b)) for a, b in pairs]
+    shared = [_shared_start(*pair) for pair in pairs]
     return {"answers": len(pairs), "same": shared.count(1.0) / len(pairs), "shared_start": float(np.mean(shared))}
 
 
@@ -47,6 +46,11 @@ def as_text(result: Figures) -> str:
     ]
     heading = f"Measured on {result['hardware']}: {result['model']}, medians of {result['rounds']} rounds."
     return "\n".join([heading, "", *rows, "", *_remarks(result["servers"], measured)])
+
+
+def _shared_start(one: str, other: str) -> float:
+    longer = max(len(one), len(other))
+    return next((at / longer for at in range(longer) if one[at : at + 1] != other[at : at + 1]), 1.0)
 
 
 def _spread(seconds: Sequence[float]) -> dict[str, float] | None:

@@ -15,7 +15,7 @@ from ultraep_vllm.runtime.expert_map import Rows
 
 
 class Conversion:
-    """While it is open, the layer is as vLLM built it, so that any loader fills it. Alone, this serves a draft model."""
+    """While it is open, the layer is as vLLM built it, so any loader fills it. This one is for a draft model."""
 
     def __init__(self, layer: BalancedRoutedExperts, rows: Callable[[], Rows]) -> None:
         self.layer, self._rows, self.is_open = layer, rows, True

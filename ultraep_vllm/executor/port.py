@@ -83,7 +83,8 @@ def _relay(engine: Any, sidecar: Connection, process: "subprocess.Popen[bytes]")
 
 def _handle(handle: Callable[..., None], engine: Any, kind: object, request: Any) -> None:
     if kind is not _relay:
-        return handle(engine, kind, request)
+        handle(engine, kind, request)
+        return
     since, answer = request
 
     def pass_on(result: Callable[[], Any]) -> None:
