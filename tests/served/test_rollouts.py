@@ -90,8 +90,16 @@ def test_writes_into_the_live_tensors_find_each_expert():
         assert_balanced_answers(server, first.references)
 
 
+def test_a_reload_that_vllm_would_not_carry_out_is_refused_and_loses_nothing():
+    model = tiny("gpt_oss")
+    with balanced(model.path, "-tp", 2, env=DEVELOPER) as server:
+        assert not server.post("collective_rpc", {"method": "reload_weights"}).is_success
+        assert_balanced_answers(server, model.references)
+    assert "restart with the new weights" in server.log
+
+
 def test_a_reload_keeps_a_placement_of_experts_that_do_not_divide(tmp_path):
-    first, second = (tiny("gpt_oss", experts=7, seed=seed) for seed in (0, 1))
+    first, second = (tiny(experts=7, seed=seed) for seed in (0, 1))
     home = [[1, 0, 1, 0, 1, 0, 0], [0, 0, 1, 1, 1, 0, 0], [1, 1, 1, 0, 0, 0, 0]]
     Placement(model=None, ranks=2, home=home).save(tmp_path / "homes.json")
     settings = STRICT | {"placement": str(tmp_path / "homes.json")}

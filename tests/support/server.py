@@ -92,9 +92,10 @@ class Server:
 
         return OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
-    def get(self, route, **query):
+    def get(self, route, port=None, **query):
         """The reply of one of the balancer's routes."""
-        return httpx.get(f"{self.url}/v1/ultraep/{route}", params=query, timeout=60, trust_env=False).raise_for_status()
+        url = f"http://127.0.0.1:{port or self.port}/v1/ultraep/{route}"
+        return httpx.get(url, params=query, timeout=60, trust_env=False).raise_for_status()
 
     def post(self, route, body=None, **query):
         """To one of vLLM's own routes."""

@@ -79,7 +79,7 @@ class BalancedRoutedExperts(BalancedLayer, RoutedExperts):
         load = functools.partial(super().weight_loader, param, loaded_weight, weight_name, shard_id)
         if self.conversion is None or self.conversion.is_open or self.rows_of is None:
             return load(expert_id, return_success)
-        if loaded_weight.ndim == 3:
+        if expert_id is None or loaded_weight.ndim == 3:
             raise BalancerError(f"{weight_name} has all of a rank's experts in one tensor: use reload_weights")
         first = self.moe_config.ep_rank * self.local_num_experts
         written = [load(first + row, True) for row in self.rows_of(expert_id % self.moe_config.num_logical_experts)]

@@ -62,6 +62,10 @@ class Pauses:
     def _update(self, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("is_checkpoint_format", args[2] if len(args) > 2 else True):
             raise BalancerError("weights in a kernel's format do not say whose rows they are: send a checkpoint's")
+        model = self._worker.model_config
+        if model.hf_text_config.model_type == "gpt_oss" and model.quantization is None:
+            # Its loader copies into the placeholders of a reload, and vLLM then only warns.
+            raise BalancerError("vLLM would keep unquantized gpt-oss's old experts: restart with the new weights")
         self._pause_to_write()
         return update(*args, **kwargs)
 

@@ -1,0 +1,61 @@
+"""`ultraep compare`, as a user runs it."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.server import environment
+from tests.support.serving import SMALL, eplb_config, granite, tiny
+
+QWEN = {"family": "qwen3_moe", "experts": 16, "top_k": 4}
+BRIEFLY = "--prompts", 4, "--input-tokens", 200, "--output-tokens", 6, "--concurrency", 2, "--rounds", 1
+PLANNED = "--moe-balancer-config", '{"min_tokens": 32, "copy_cost": 1}'
+
+
+def started(folder, model, *flags):
+    words = Path(sys.executable).with_name("ultraep"), "compare", model, "-tp", 2, *SMALL, *BRIEFLY, *flags
+    env, pipe = environment({"TMPDIR": folder}), subprocess.PIPE
+    return subprocess.Popen(list(map(str, words)), env=env, stdout=pipe, stderr=pipe, text=True)
+
+
+def assert_compares(folder, model, *flags):
+    process = started(folder, model, *PLANNED, *eplb_config(step_interval=8), "--json", folder / "all.json", *flags)
+    table, progress = process.communicate(timeout=850)
+    assert process.returncode == 0, table + progress
+    servers = json.loads((folder / "all.json").read_text())["servers"]
+    assert list(servers) == ["stock", "eplb", "ultraep"]
+    for name, figures in servers.items():
+        assert f"{name}: measuring" in progress
+        assert f"{figures['tokens_per_second']['median']:,.0f}" in table
+        assert 0 < figures["time_between_tokens_ms"]["p10"] <= figures["time_between_tokens_ms"]["p99"]
+        assert figures["agreement"] == {"answers": 4, "same": 1, "shared_start": 1}
+    assert (servers["stock"]["rearrangements"], servers["eplb"]["rearrangements"] > 0) == (0, True)
+    assert servers["ultraep"]["planned_batches"] > 0
+    (texts,) = {tuple(json.loads(file.read_text())["generated_texts"]) for file in folder.glob("*/*.0.json")}
+    assert len(set(texts)) > 1, "answers that are all alike would agree by chance"
+
+
+def test_a_tiny_model(tmp_path):
+    assert_compares(tmp_path, tiny(**QWEN).path, "--warm-up-steps", 0)
+
+
+@pytest.mark.slow
+def test_the_real_model(tmp_path):
+    assert_compares(tmp_path, granite(), "--model-impl", "transformers", "--warm-up-steps", 20)
+
+
+def test_ctrl_c_leaves_no_server_behind(tmp_path):
+    process = started(tmp_path, tiny(**QWEN).path)
+    while len(children := psutil.Process(process.pid).children(recursive=True)) < 4:  # an engine and two workers too
+        assert process.poll() is None, process.communicate()
+        time.sleep(0.2)
+    process.send_signal(signal.SIGINT)
+    _, errors = process.communicate(timeout=100)
+    assert (process.returncode, "Traceback" in errors) == (130, False)
+    assert [each for each in children if each.is_running() and each.status() != psutil.STATUS_ZOMBIE] == []
