@@ -4,7 +4,6 @@ Its weights load straight into the kernel's form. So its rows go into the store 
 wherever the layout has it.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -81,7 +80,6 @@ class BalancedMegaExperts(BalancedLayer, DeepGemmMegaMoEExperts):
         return output
 
 
-@functools.cache
 def install() -> None:
     """vLLM has no registry of overrides for this class."""
     SEAMS.check("DeepGemmMegaMoEExperts._map_global_expert_id")

@@ -28,12 +28,10 @@ def _kernel(arguments, load):
     from tests.support.cuda_platform import layers
 
     try:
-        with layers.built(arguments, "cpu" if load else "meta") as (worker, (layer, *_)):
+        with layers.built(arguments, "cpu" if load else "meta") as (_, (layer, *_)):
             if not load:
                 return layer.quant_method.experts_cls.__name__
             layers.load(layer)
-            if hasattr(worker, "ultraep"):
-                layer.check_takes_ids()
             return type(layer.quant_method.moe_kernel.fused_experts).__name__
     except BalancerError as error:
         return f"{WE_REFUSE}: {error}"

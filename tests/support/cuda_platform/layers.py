@@ -6,6 +6,7 @@ import zlib
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_ep_group
+from vllm.model_executor.layers.fused_moe.deep_gemm_mega_moe import DeepGemmMegaMoEExperts
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -24,7 +25,11 @@ def built(arguments, device="cpu"):
     ):
         with torch.device(device):
             model = get_model_loader(config.load_config).create_model(config, config.model_config)
-        yield worker, [module for module in model.modules() if isinstance(module, RoutedExperts)]
+        yield worker, [module for module in model.modules() if isinstance(module, RoutedExperts | DeepGemmMegaMoEExperts)]
+
+
+def kernel_name(layer):
+    return "DeepGemmMegaMoEExperts" if isinstance(layer, DeepGemmMegaMoEExperts) else layer.quant_method.experts_cls.__name__
 
 
 def fill(layer):

@@ -37,12 +37,12 @@ def _install_under_vllm(described):
 def _install_in_vllm():
     from vllm.model_executor.layers.quantization import get_quantization_config
 
-    from tests.support.cuda_platform import conversions, experts, nccl, operators, workers
+    from tests.support.cuda_platform import conversions, experts, nccl, operators, pools, workers
 
     for module in _PRELOADED:
         importlib.import_module(module)
     get_quantization_config("fp8")  # this imports every quantization method
-    for each in (all2all, conversions, experts, nccl, operators, workers, host_tensors):
+    for each in (all2all, conversions, experts, nccl, operators, pools, workers, host_tensors):
         each.install()
 
 

@@ -14,6 +14,7 @@ from vllm.distributed.parallel_state import GroupCoordinator
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.model_executor.custom_op import op_registry_oot
+from vllm.model_executor.layers.fused_moe.deep_gemm_mega_moe import DeepGemmMegaMoEExperts
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
@@ -22,6 +23,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.worker.gpu_worker import Worker
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
+from tests.support.cuda_platform.devices import GPUS_A_HOST
 from tests.support.cuda_platform.host_tensors import keep_on_host
 from tests.support.cuda_platform.processes import Place
 from ultraep_vllm.patching import wrap
@@ -62,7 +64,8 @@ def engine_config(arguments):
     parallel = config.parallel_config
     assert parallel.world_size_across_dp == Place.ranks, f"this run needs {parallel.world_size_across_dp} ranks"
     engine = Place.rank // parallel.world_size
-    parallel.data_parallel_rank = parallel.data_parallel_index = parallel.data_parallel_rank_local = engine
+    parallel.data_parallel_rank = parallel.data_parallel_index = engine
+    parallel.data_parallel_rank_local = engine % GPUS_A_HOST
     return config
 
 
@@ -80,10 +83,11 @@ def started(config):
     rank = Place.rank % config.parallel_config.world_size
     wrapper = WorkerWrapperBase(rpc_rank=0, global_rank=rank)
     wrapper.init_worker([{"vllm_config": config, "rank": rank, "local_rank": rank, "distributed_init_method": ""}])
-    # The balancer changes these two for the life of its process.
+    # The balancer changes these for the life of its process.
     with (
         mock.patch.dict(op_registry_oot),
         mock.patch.object(BaseModelLoader, "create_model", BaseModelLoader.create_model),
+        mock.patch.object(DeepGemmMegaMoEExperts, "__init__", DeepGemmMegaMoEExperts.__init__),
     ):
         wrapper.init_device()
         yield wrapper.worker
