@@ -1,6 +1,6 @@
 """The expert kernel that vLLM picks by itself, for each GPU, form of checkpoint and parallel setup."""
 
-from tests.support.cuda_platform.choice import VLLM_REFUSES, WE_REFUSE
+from tests.support.cuda_platform.choice import VLLM_REFUSES
 
 SETUPS = {
     "tp": ("-ep", "-tp", 2),
@@ -48,8 +48,8 @@ _KERNELS = {
         },
         "mxfp4 ct": {"tp, gather, ht, one-sided": "MarlinExperts", "ll, v2, two-sided": VLLM_REFUSES},
         "gpt-oss": {
-            "tp": ("OAITritonMxfp4ExpertsMonolithic", WE_REFUSE),
-            "gather, ht, one-sided, two-sided": ("OAITritonExperts", WE_REFUSE),
+            "tp": ("OAITritonMxfp4ExpertsMonolithic", "FlashInferExperts"),
+            "gather, ht, one-sided, two-sided": ("OAITritonExperts", "FlashInferExperts"),
             "ll": "BatchedMarlinExperts",
             "v2": "HummingGroupedExperts",
         },
@@ -57,8 +57,7 @@ _KERNELS = {
     },
     "sm_100": {
         "bf16": {
-            "tp": ("TrtLlmBf16ExpertsMonolithic", "FlashInferExperts"),
-            "gather": ("TrtLlmBf16ExpertsMonolithic", "TritonExperts"),
+            "tp, gather": ("TrtLlmBf16ExpertsMonolithic", "TrtLlmBf16ExpertsModular"),
             "ht": "TritonExperts",
             "ll": "BatchedTritonExperts",
             "v2, one-sided, two-sided": "TrtLlmBf16ExpertsModular",

@@ -18,7 +18,7 @@ _FAMILIES = {
     "qwen3_moe": ("Qwen3Moe", "num_experts", "moe_intermediate_size", {"norm_topk_prob": True}),
     "qwen3_next": ("Qwen3Next", "num_experts", "moe_intermediate_size", {"layer_types": ["full_attention"]}),
     "llama4_text": ("Llama4", "num_local_experts", "intermediate_size", {}),
-    "nemotron_h": ("NemotronH", "n_routed_experts", "moe_intermediate_size", {"hybrid_override_pattern": "E"}),
+    "nemotron_h": ("NemotronH", "n_routed_experts", "moe_intermediate_size", {"hybrid_override_pattern": "E", "n_shared_experts": 0}),
     "gpt_oss": ("GptOss", "num_local_experts", "intermediate_size", {}),
 }
 # Bytes a weight, and the speed of its products over bf16's on Hopper and on Blackwell.
@@ -39,7 +39,9 @@ class Checkpoint:
         return replace(self.shape, bytes_per_weight=nbytes, speed=on_hopper if gpu == "h200" else on_blackwell)
 
     def shrunk(self):
-        return replace(self, shape=replace(self.shape, experts=32, hidden=512, inner=256))
+        attention = {"num_attention_heads": 16, "num_key_value_heads": 2, "q_lora_rank": 256, "o_lora_rank": 128}
+        shape = replace(self.shape, experts=32, hidden=512, inner=256)
+        return replace(self, shape=shape, settings=self.settings | (attention if "deepseek" in self.family else {}))
 
     def write(self, folder):
         architecture, experts, width, settings = _FAMILIES[self.family]

@@ -36,27 +36,24 @@ def test_the_kernel_without_the_balancer_and_with_it(machine, models, setup):
     assert found == expected_kernels(machine.gpu, setup)
 
 
-def test_the_kernels_that_a_refusal_names_are_not_refused(machines, models):
-    line = [models["gpt-oss"], *SETUPS["tp"], *BALANCED]
-    (refusal,) = chosen_kernels(machines["sm_90"], [line])
-    backends = re.search("no row for each expert: choose --moe-backend (.*?),", refusal)[1].split(" or ")
-    fixes = [*(["--moe-backend", backend] for backend in backends), ["--moe-balancer", "observe"]]
-    for fix, kernel in zip(fixes, chosen_kernels(machines["sm_90"], [line + fix for fix in fixes]), strict=True):
-        assert "refuses" not in kernel, fix
+def test_observing_never_changes_the_kernel(machine, models):
+    lines = [[model, *SETUPS["tp"], "--moe-balancer", "observe"] for model in models.values()]
+    stock = {name: kernel for name, (kernel, _) in expected_kernels(machine.gpu, "tp").items()}
+    assert dict(zip(models, chosen_kernels(machine, lines, load=False), strict=True)) == stock
 
 
 @pytest.mark.parametrize(
-    ("backend", "kernel", "reason"),
+    ("gpu", "model", "backend", "kernel"),
     [
-        ("flashinfer_cutedsl", "FlashInferCuteDSLExperts", "'w1.scale' that differs between ranks but has no row"),
-        ("cutlass", "CutlassExpertsFp4", "per-expert tensor 'a1_gscale' that the balancer does not know"),
+        ("sm_90", "gpt-oss", "triton", "OAITritonMxfp4ExpertsMonolithic"),
+        ("sm_100", "nvfp4", "flashinfer_cutedsl", "FlashInferCuteDSLExperts"),
     ],
 )
-def test_nvfp4_kernels_whose_tensors_cannot_travel_are_refused(machines, models, backend, kernel, reason):
-    line = [models["nvfp4"], *SETUPS["tp"], "--moe-backend", backend]
-    stock, ours = chosen_kernels(machines["sm_100"], [line, [*line, *BALANCED]])
-    assert stock == kernel
-    assert re.match(f"{WE_REFUSE}: .*{reason}", ours)
+def test_a_backend_that_cannot_be_balanced_is_refused_before_loading(machines, models, gpu, model, backend, kernel):
+    line = [models[model], *SETUPS["tp"], *BALANCED]
+    refusal, advised = chosen_kernels(machines[gpu], [[*line, "--moe-backend", backend], line], load=False)
+    assert re.match(f"{WE_REFUSE}: the expert kernel {kernel} .*: drop --moe-backend", refusal)
+    assert "refuses" not in advised
 
 
 @pytest.mark.parametrize("setup", ["tp", "v2"])

@@ -64,6 +64,7 @@ def start(arguments):
     (layer,), router = worker.ultraep.loading.layers, worker.ultraep.banks[0].router
     top_k = layer.moe_config.experts_per_token
     ids = torch.arange(top_k, dtype=torch.int32).repeat(TOKENS, 1)
+    router.choose(0, TOKENS)
     layer.plan_only(ids, torch.zeros(ids.shape))
     worker.ultraep.banks[0].wait_for_slots()
     assert router.quota.sum() > 0

@@ -18,6 +18,7 @@ ASKED_FOR = {
     ("fp8 channel", "triton"): "TritonExperts",
     ("fp8 block", "triton"): "TritonExperts",
     ("fp8 block", "deep_gemm"): "TritonOrDeepGemmExperts",
+    ("nvfp4", "cutlass"): "CutlassExpertsFp4",
     ("nvfp4", "marlin"): "MarlinExperts",
     ("nvfp4", "flashinfer_cutlass"): "FlashInferExperts",
     ("gpt-oss", "marlin"): "MarlinExperts",
@@ -54,7 +55,10 @@ def check_replicas(arguments):
     with layers.built(arguments) as (worker, both):
         operators.skipped.clear()
         for layer in both:
-            layers.load(layer)
+            if layer.quant_method.uses_meta_device:
+                layers.quantize_while_loading(layer)
+            else:
+                layers.load(layer)
         assert not operators.skipped, "its output was never written, so comparing it would prove nothing"
     store = worker.ultraep.loading.store
     group, rows = store.group, store.map.rows.per_rank
@@ -114,6 +118,41 @@ def test_replicas_are_whole_on_the_kernels_that_users_ask_for(machines, models):
         for name, backend in ASKED_FOR
     }
     assert machines["sm_100"].run(check_each, lines, ranks=2) == [ASKED_FOR] * 2
+
+
+def test_replicas_are_whole_when_quantized_while_loading(machines, models):
+    schemes = {"fp8_per_tensor": "FlashInferExperts", "fp8_per_block": "FlashInferExperts"}
+    lines = {name: [models["bf16"], *SETUPS["tp"], *BALANCED, "--quantization", name] for name in schemes}
+    assert machines["sm_90"].run(check_each, lines, ranks=2) == [schemes] * 2
+
+
+def check_reloads(command_lines):
+    """After a reload, the tensors that the first kernel and its graphs know hold what a first load would give."""
+    from tests.support.cuda_platform import layers
+
+    for arguments in command_lines:
+        with layers.built(arguments) as (worker, (fresh, _)):
+            layers.load(fresh, version=1)
+        with layers.built(arguments) as (worker, (layer, _)):
+            layers.load(layer)
+            first_kernel, rows = layer.quant_method.moe_kernel.fused_experts, worker.ultraep.loading.store.tensors[0]
+            layer.bind([object()], 0)
+            assert raw(layer.standing_rows[0]) != raw(fresh.standing_rows[0])
+            layers.reload(layer, version=1)
+        assert [*map(raw, layer.standing_rows)] == [*map(raw, fresh.standing_rows)], arguments
+        for kernel in (first_kernel, layer.quant_method.moe_kernel.fused_experts):
+            found, expected = (
+                {raw(each[:4] if each.shape[:1] == (6,) else each) for each in reachable_tensors(one.quant_config)}
+                for one in (kernel, fresh.quant_method.moe_kernel.fused_experts)
+            )
+            assert found == expected, arguments
+            assert hasattr(kernel.apply, "__wrapped__"), "it would not wait for its slots"
+        in_use = {each.data_ptr() for each in reachable_tensors(layer.quant_method.moe_quant_config) if each.ndim > 1}
+        assert in_use | {layer.w13_weight.data_ptr()} <= {each.data_ptr() for each in rows}, arguments
+
+
+def test_a_reload_reaches_the_first_loads_addresses_on_every_default_kernel(machine, models):
+    machine.run(check_reloads, [[model, *SETUPS["tp"], *BALANCED] for model in models.values()], ranks=2)
 
 
 def load_with_other_tensors(arguments):

@@ -93,10 +93,11 @@ class Pauses:
 
     def _resume_and_run(self, run: Callable[..., Any], scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
         if self._is_paused and scheduler_output.total_num_scheduled_tokens:
-            self._resume()
+            self.resume()
         return run(scheduler_output, *args, **kwargs)
 
-    def _resume(self) -> None:
+    def resume(self) -> None:
+        """Every rank calls this, between the same two steps."""
         store = self._store
         if self._is_asleep or self._loading.is_open:
             raise BalancerError("a batch came while the experts were asleep or being updated: pause generation first")

@@ -93,7 +93,7 @@ class WorkerBalancer:
             weights.keep_tuned_configs(loading.map.rows)
             shape = self._measured_shape()
             self.banks = start_balancers(loading.store, shape, config, max_tokens)
-            Pauses(self._worker, loading, config.timeout)
+            self.pauses = Pauses(self._worker, loading, config.timeout)
         for number, layer in enumerate(loading.layers):
             layer.bind(self.banks, number)
         self._recorder = self.banks[0].router.recorder

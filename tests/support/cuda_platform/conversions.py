@@ -6,6 +6,7 @@ A repacking only permutes or recodes an expert's bytes, and here it reverses the
 from types import SimpleNamespace
 
 import torch
+from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 
 from tests.support.cuda_platform.operators import stands_in_for
 from ultraep_vllm.patching import wrap
@@ -17,6 +18,7 @@ def install():
     _install_flashinfer()
     _install_deep_gemm()
     _install_humming()
+    MLAAttention.process_weights_after_loading = lambda layer: None  # it multiplies by quantized weights
 
 
 @stands_in_for("_C::gptq_marlin_repack")
@@ -30,7 +32,13 @@ def _fp8_quant(result, values, scale, group_shape=None):
     result.copy_((values / scale).clamp(_FP8.min, _FP8.max))
 
 
+@stands_in_for("_C::dynamic_scaled_fp8_quant")
+def _fp8_quant_and_scale(result, values, scale):
+    _fp8_quant(result, values, scale.copy_(values.abs().max().float() / _FP8.max))
+
+
 def _install_flashinfer():
+    from flashinfer import fused_moe
     from flashinfer.quantization import fp4_quantization
 
     def block_scale_interleave(scales):
@@ -41,6 +49,7 @@ def _install_flashinfer():
     fp4_quantization.get_compute_capability = torch.cuda.get_device_capability
     kernels = SimpleNamespace(block_scale_interleave_sm100=block_scale_interleave)
     fp4_quantization.get_fp4_quantization_module = lambda architecture: kernels
+    fused_moe.interleave_moe_weights_for_sm90_mixed_gemm = lambda weights, kind: weights.flip(2)
 
 
 def _install_deep_gemm():

@@ -38,6 +38,8 @@ def install():
 
 def _load_marks(load, loader, model, config):
     load(loader, model, config)
+    if config.quantization:
+        return
     for number, layer in enumerate(each for each in model.modules() if isinstance(each, RoutedExperts)):
         experts = layer.moe_config.num_logical_experts  # a redundant row starts as one of the first experts
         for row, expert in enumerate((layer.expert_map >= 0).nonzero()[:, 0].tolist()):

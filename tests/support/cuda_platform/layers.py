@@ -9,6 +9,8 @@ from vllm.distributed import get_ep_group
 from vllm.model_executor.layers.fused_moe.deep_gemm_mega_moe import DeepGemmMegaMoEExperts
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader.reload import layerwise
+from vllm.model_executor.model_loader.reload.meta import materialize_layer
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from tests.support.cuda_platform import workers
@@ -32,12 +34,12 @@ def kernel_name(layer):
     return "DeepGemmMegaMoEExperts" if isinstance(layer, DeepGemmMegaMoEExperts) else layer.quant_method.experts_cls.__name__
 
 
-def fill(layer):
+def fill(layer, version=0):
     """Give a layer weights that differ between experts, ranks and layers."""
     for name, tensor in layer.named_parameters(recurse=False):
         is_of_all_ranks = tensor.shape[:1] == (layer.global_num_experts,)
         owner = None if is_of_all_ranks else get_ep_group().rank_in_group
-        torch.manual_seed(zlib.crc32(f"{layer.layer_name} {name} {owner}".encode()))
+        torch.manual_seed(zlib.crc32(f"{layer.layer_name} {name} {owner} {version}".encode()))
         if not tensor.is_floating_point():
             tensor.data.copy_(torch.randint(*(120, 128) if "scale" in name else (0, 128), tensor.shape))
         elif "scale" in name:
@@ -46,7 +48,23 @@ def fill(layer):
             tensor.data.copy_(torch.randn(tensor.shape) / 16)
 
 
-def load(layer):
-    fill(layer)
+def load(layer, version=0):
+    fill(layer, version)
     with torch.compiler.set_stance("force_eager"):  # a few conversions would be compiled first
         layer.quant_method.process_weights_after_loading(layer)
+
+
+def quantize_while_loading(layer):
+    """vLLM converts the layer when its last weight arrives, and goes through all layers again at the end."""
+    materialize_layer(layer, layerwise.get_layerwise_info(layer))
+    load(layer)
+    layer.quant_method.process_weights_after_loading(layer)
+
+
+def reload(layer, version):
+    """vLLM's layerwise reload, with `fill` for the checkpoint."""
+    layerwise.initialize_layerwise_reload(layer)
+    materialize_layer(layer, info := layerwise.get_layerwise_info(layer))
+    fill(layer, version)
+    with torch.compiler.set_stance("force_eager"):
+        layerwise._layerwise_process(layer, info)

@@ -1,0 +1,79 @@
+"""DeepSeek-V4 on `--moe-backend deep_gemm_mega_moe`. The kernel is a stand-in that says whose weights each id finds."""
+
+from unittest import mock
+
+import torch
+
+from tests.cuda_platform.kernels import BALANCED
+from tests.cuda_platform.recipes import RECIPES
+from ultraep_vllm.placement import Placement
+
+CHECKPOINT = next(recipe for recipe in RECIPES if "mega" in recipe.flags).checkpoint.shrunk()
+EXPERTS, HIDDEN, INNER, TOP_K, TOKENS = 32, 512, 256, 6, 40
+HOME = [number % 2 for number in range(EXPERTS)]
+
+
+def checkpoint(version):
+    """Every byte of an expert is its mark."""
+    for expert in range(EXPERTS):
+        for shard, (rows, columns) in {"w1": (INNER, HIDDEN), "w3": (INNER, HIDDEN), "w2": (HIDDEN, INNER)}.items():
+            for name, values_a_byte in (("weight", 2), ("weight_scale", 32)):
+                marks = torch.full((rows, columns // values_a_byte), version + expert, dtype=torch.uint8)
+                yield f"{expert}.{shard}.{name}", marks
+
+
+def stand_in_for_the_kernel(group):
+    """Returns a list that gets, for each run, the mark in the row of each of this rank's ids."""
+    from vllm.model_executor.layers.fused_moe import deep_gemm_mega_moe
+    from vllm.third_party import deep_gemm
+
+    found, sent = [], []
+
+    def kernel(output, first, second, buffer, **options):
+        rows = torch.cat([each.contiguous().view(torch.uint8).flatten(1) for each in (*first, *second)], 1)
+        lowest, highest = rows.aminmax(dim=1)
+        marks = torch.cat(group.gather(lowest.where(lowest == highest, 0)))
+        assert buffer.experts == len(marks)
+        found.append(marks[sent[-1]])
+
+    deep_gemm_mega_moe.prepare_megamoe_inputs = lambda x, weights, ids, *args, **options: sent.append(ids.clone())
+    deep_gemm.fp8_fp4_mega_moe = kernel
+    deep_gemm.get_symm_buffer_for_mega_moe = lambda group, experts, *args, **options: mock.MagicMock(experts=experts)
+    deep_gemm.get_block_m_for_mega_moe = deep_gemm.destroy_localizer = lambda *args: 128
+    return found, sent
+
+
+@torch.inference_mode()
+def run_two_versions(arguments):
+    from vllm.forward_context import set_forward_context
+    from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+
+    from tests.support.cuda_platform import workers
+
+    with workers.started(workers.engine_config(arguments)) as worker:
+        found, sent = stand_in_for_the_kernel(worker.ultraep._group)
+        worker.load_model()
+    (layer,), rows, captured = worker.ultraep.loading.layers, worker.ultraep.loading.map.rows, []
+    assert len(found) > 2, "the kernel was not timed"
+    layer.capture_fn = lambda ids: captured.append(ids.clone())
+    for version, tokens in ((1, TOKENS), (101, TOKENS), (151, 2)):
+        initialize_layerwise_reload(layer)
+        list(layer.load_weights(checkpoint(version)))
+        finalize_layerwise_reload(layer, worker.model_config)
+        worker.ultraep.pauses.resume()
+        ids = torch.arange(0, 2 * TOP_K, 2).repeat(tokens, 1)  # all of them at home on the first rank
+        with set_forward_context(None, worker.vllm_config, tokens, torch.tensor([tokens] * 2)):
+            layer(torch.zeros(tokens, HIDDEN), torch.ones(ids.shape), ids.clone())
+        worker.ultraep.banks[0].finish()
+        assert found[-1].tolist() == (ids + version).tolist()
+        assert captured[-1].tolist() == ids.tolist()
+        in_slots = sum(worker.ultraep.loading.store.group.gather(int((sent[-1] % rows.per_rank >= rows.standing).sum())))
+        assert (in_slots > 0) == (tokens == TOKENS)
+    return len(captured)
+
+
+def test_each_pair_finds_its_expert_under_a_placement_and_after_new_weights(machines, tmp_path):
+    Placement(home=[HOME], ranks=2).save(tmp_path / "homes.json")
+    line = [CHECKPOINT.write(tmp_path / "model"), "-ep", "-dp", 2, "--moe-backend", "deep_gemm_mega_moe", *BALANCED]
+    line += ["--moe-balancer-config.placement", tmp_path / "homes.json", "--moe-balancer-config.copy_cost", 1]
+    assert machines["sm_100"].run(run_two_versions, [*line, "--max-num-batched-tokens", 256], ranks=2) == [3, 3]
