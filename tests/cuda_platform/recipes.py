@@ -9,7 +9,13 @@ from dataclasses import dataclass, field, replace
 from tests.support.cuda_platform.models import QUANTIZATIONS, tiny_model
 from ultraep_vllm.hardware import MODELS, Model
 
-_GROUPED = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "first_k_dense_replace": 0, "n_group": 1, "topk_group": 1}
+_GROUPED = {
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "first_k_dense_replace": 0,
+    "n_group": 1,
+    "topk_group": 1,
+}
 _V4 = {"topk_method": "noaux_tc", "layer_types": ["sliding_attention"], "mlp_layer_types": ["moe"]}
 # For each model type: its class, what its config calls the number of experts and their width, and other settings.
 _FAMILIES = {
@@ -18,7 +24,12 @@ _FAMILIES = {
     "qwen3_moe": ("Qwen3Moe", "num_experts", "moe_intermediate_size", {"norm_topk_prob": True}),
     "qwen3_next": ("Qwen3Next", "num_experts", "moe_intermediate_size", {"layer_types": ["full_attention"]}),
     "llama4_text": ("Llama4", "num_local_experts", "intermediate_size", {}),
-    "nemotron_h": ("NemotronH", "n_routed_experts", "moe_intermediate_size", {"hybrid_override_pattern": "E", "n_shared_experts": 0}),
+    "nemotron_h": (
+        "NemotronH",
+        "n_routed_experts",
+        "moe_intermediate_size",
+        {"hybrid_override_pattern": "E", "n_shared_experts": 0},
+    ),
     "gpt_oss": ("GptOss", "num_local_experts", "intermediate_size", {}),
 }
 # Bytes a weight, and the speed of its products over bf16's on Hopper and on Blackwell.

@@ -24,9 +24,11 @@ def run_the_draft(arguments):
     (target,) = worker.ultraep.loading.layers
     (draft,) = (each for each in worker.get_draft_model().modules() if isinstance(each, type(target)))
     ids, ones = torch.arange(30, dtype=torch.int32).view(3, 10).flip(0) + 2, torch.ones(3, 10)
-    with set_forward_context(None, worker.vllm_config, 3, torch.tensor([3, 3])):
-        with get_forward_context().dp_metadata.sp_local_sizes(1):
-            draft.forward_modular(torch.zeros(3, 512, dtype=torch.bfloat16), ones, ids.clone())
+    with (
+        set_forward_context(None, worker.vllm_config, 3, torch.tensor([3, 3])),
+        get_forward_context().dp_metadata.sp_local_sizes(1),
+    ):
+        draft.forward_modular(torch.zeros(3, 512, dtype=torch.bfloat16), ones, ids.clone())
     marks = sum(worker.ultraep.loading.store.group.gather(experts.served[-1][1]))
     assert marks.tolist() == (1 + ids).tolist() * 2
     return [(layers.kernel_name(each), each.moe_config.num_experts) for each in (target, draft)]
@@ -46,7 +48,11 @@ def returned_routing(arguments):
     from tests.support.cuda_platform.engine import Engine
 
     capturers = []
-    wrap(RoutedExpertsCapturer, "__init__", lambda make, *args, **options: capturers.append(args[0]) or make(*args, **options))
+    wrap(
+        RoutedExpertsCapturer,
+        "__init__",
+        lambda make, *args, **options: capturers.append(args[0]) or make(*args, **options),
+    )
     engine = Engine(arguments)
     engine.add_request(100, new_tokens=1)
     engine.step()
@@ -68,14 +74,18 @@ def observe_a_fused_router(arguments):
     from tests.support.cuda_platform.engine import Engine
 
     runs = []
-    TrtLlmBf16ExpertsMonolithic.apply = lambda self, x, *args, **options: runs.append(len(x)) or x.new_zeros(len(x), HIDDEN)
+    TrtLlmBf16ExpertsMonolithic.apply = lambda self, x, *args, **options: (
+        runs.append(len(x)) or x.new_zeros(len(x), HIDDEN)
+    )
     engine = Engine(arguments)
     experts.routed.clear()
     engine.add_request(100, new_tokens=2)
     engine.step()
     engine.step()
     counters = engine.worker.ultraep.banks[0].router.recorder.report(None)
-    assert counters.totals.expert_load.tolist() == [each.flatten().bincount(minlength=EXPERTS).tolist() for each in experts.routed]
+    assert counters.totals.expert_load.tolist() == [
+        each.flatten().bincount(minlength=EXPERTS).tolist() for each in experts.routed
+    ]
     return runs[-2 * LAYERS :], counters.skipped_small
 
 

@@ -67,7 +67,9 @@ def run_two_versions(arguments):
         worker.ultraep.banks[0].finish()
         assert found[-1].tolist() == (ids + version).tolist()
         assert captured[-1].tolist() == ids.tolist()
-        in_slots = sum(worker.ultraep.loading.store.group.gather(int((sent[-1] % rows.per_rank >= rows.standing).sum())))
+        in_slots = sum(
+            worker.ultraep.loading.store.group.gather(int((sent[-1] % rows.per_rank >= rows.standing).sum()))
+        )
         assert (in_slots > 0) == (tokens == TOKENS)
     return len(captured)
 

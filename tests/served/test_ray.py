@@ -33,7 +33,9 @@ def serve_on_ray(address, folder):
 def test_ray_as_the_executor_and_as_the_data_parallel_backend():
     # Not `tmp_path`: the paths of Ray's sockets must be short.
     with tempfile.TemporaryDirectory() as folder, two_hosts() as (host, _):
-        output_of(host.start("env", f"RAY_AUTH_TOKEN={secrets.token_hex()}", sys.executable, __file__, host.address, folder))
+        output_of(
+            host.start("env", f"RAY_AUTH_TOKEN={secrets.token_hex()}", sys.executable, __file__, host.address, folder)
+        )
 
 
 if __name__ == "__main__":

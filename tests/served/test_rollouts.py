@@ -62,7 +62,9 @@ def test_new_weights_under_data_parallelism_with_redundant_experts():
 
         call(server, "sleep", level=2)
         call(server, "wake_up", tags="weights")
-        transfer(server, first, ["model.layers.1."], ["model.layers.2.", "model.layers.0."], ["model.n", "model.e", "lm"])
+        transfer(
+            server, first, ["model.layers.1."], ["model.layers.2.", "model.layers.0."], ["model.n", "model.e", "lm"]
+        )
         call(server, "wake_up", tags="kv_cache")
         assert_answers_in_a_moved_layout(server, first, loaded)
 

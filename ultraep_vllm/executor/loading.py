@@ -128,7 +128,9 @@ class Loading:
         return ExpertStore(self.map, self._group, self.domain_size)
 
     def check_every_layer_is_hooked(self, model: torch.nn.Module) -> None:
-        found = {name: module for name, module in model.named_modules() if isinstance(module, RoutedExperts)}
+        found: dict[str, torch.nn.Module] = {
+            name: module for name, module in model.named_modules() if isinstance(module, RoutedExperts)
+        }
         shared = self.layers if self._choice.mode == "observe" else self.layers[: len(self.store.tensors)]
         missed = [f"{name} ({type(layer).__name__})" for name, layer in found.items() if layer not in shared]
         if missed:
@@ -186,7 +188,7 @@ class Loading:
     def _rows_of(self, number: int, expert: int) -> list[int]:
         self.before_write()
         held = self._as_loaded if number in self._unsettled else self.map.layout.expert[number]
-        return np.flatnonzero(held[self._group.rank] == expert).tolist()
+        return [row for row, its_expert in enumerate(held[self._group.rank]) if its_expert == expert]
 
     def _read_every_expert(self) -> None:
         """The filter would skip those that this rank holds now, but did not at first."""

@@ -87,7 +87,7 @@ def install() -> None:
 
 
 def _build(build: Callable[..., None], layer: Any, vllm_config: VllmConfig, **sizes: Any) -> None:
-    if type(layer) is not DeepGemmMegaMoEExperts:
+    if layer.__class__.__name__ != DeepGemmMegaMoEExperts.__name__:
         raise BalancerError(f"this model's {type(layer).__name__} cannot be balanced: drop --moe-backend")
     layer.__class__ = BalancedMegaExperts
     build(layer, vllm_config, **sizes)
@@ -102,10 +102,10 @@ def _build(build: Callable[..., None], layer: Any, vllm_config: VllmConfig, **si
         num_local_experts=layer.num_local_experts,
         num_logical_experts=layer.num_logical_experts,
         activation=MoEActivation.SILU,
-        device=vllm_config.device_config.device,
+        device=torch.get_default_device(),
         routing_method=RoutingMethodType.Unspecified,
         # Each tensor-parallel rank brings its own share of the tokens.
         moe_parallel_config=FusedMoEParallelConfig.make(tp_size, 1, parallel.data_parallel_size, tp_size, parallel),
-        in_dtype=vllm_config.model_config.dtype,
+        in_dtype=torch.get_default_dtype(),
     )
     BalancedLayer.adopter.adopt(layer)

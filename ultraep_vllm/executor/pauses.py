@@ -37,9 +37,8 @@ class Pauses:
         SEAMS.wrap("GPUModelRunner.execute_model", self._resume_and_run, on=worker.model_runner)
         if worker.model_config.enable_sleep_mode or worker.vllm_config.weight_transfer_config:
             # NCCL takes memory for the first trade's connections, which must be gone before the KV cache is sized.
-            dist.all_to_all_single(
-                *torch.zeros(2, self._store.group.size, device=worker.device), group=get_ep_group().device_group
-            )
+            received, sent = torch.zeros(2, self._store.group.size, device=worker.device)
+            dist.all_to_all_single(received, sent, group=get_ep_group().device_group)
 
     def _pause(self) -> None:
         if self._is_paused:
@@ -102,7 +101,7 @@ class Pauses:
         if self._is_asleep or self._loading.is_open:
             raise BalancerError("a batch came while the experts were asleep or being updated: pause generation first")
         try:
-            dist.monitored_barrier(store.group.control, timedelta(seconds=self._timeout))  # type: ignore[no-untyped-call]
+            dist.monitored_barrier(store.group.control, timedelta(seconds=self._timeout))
         except RuntimeError as error:
             raise BalancerError(
                 f"this rank slept or got new weights, and another has not joined it in {self._timeout} s: send every "

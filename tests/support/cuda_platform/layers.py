@@ -27,11 +27,18 @@ def built(arguments, device="cpu"):
     ):
         with torch.device(device):
             model = get_model_loader(config.load_config).create_model(config, config.model_config)
-        yield worker, [module for module in model.modules() if isinstance(module, RoutedExperts | DeepGemmMegaMoEExperts)]
+        yield (
+            worker,
+            [module for module in model.modules() if isinstance(module, RoutedExperts | DeepGemmMegaMoEExperts)],
+        )
 
 
 def kernel_name(layer):
-    return "DeepGemmMegaMoEExperts" if isinstance(layer, DeepGemmMegaMoEExperts) else layer.quant_method.experts_cls.__name__
+    return (
+        "DeepGemmMegaMoEExperts"
+        if isinstance(layer, DeepGemmMegaMoEExperts)
+        else layer.quant_method.experts_cls.__name__
+    )
 
 
 def fill(layer, version=0):
