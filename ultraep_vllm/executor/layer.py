@@ -40,9 +40,7 @@ class BalancedLayer(torch.nn.Module):
     physical_id: torch.Tensor | None = None  # in a draft model's layer with idle slots: each position's, and then -1
     rows_of: Callable[[int], list[int]] | None = None  # once it has slots: this rank's rows for an expert's new weights
     watch: Watch | None = None
-    waits_for_all: ClassVar[bool] = (
-        False  # the kernel includes the all-to-all, so it lasts as long as the busiest rank's
-    )
+    waits_for_all: ClassVar[bool] = False  # its kernel includes the all-to-all, and so waits for the busiest rank
     _banks: Sequence[Observer] = ()
 
     @property

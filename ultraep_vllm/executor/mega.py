@@ -87,8 +87,9 @@ def install() -> None:
 
 
 def _build(build: Callable[..., None], layer: Any, vllm_config: VllmConfig, **sizes: Any) -> None:
-    if layer.__class__.__name__ != DeepGemmMegaMoEExperts.__name__:
-        raise BalancerError(f"this model's {type(layer).__name__} cannot be balanced: drop --moe-backend")
+    built_as: type = type(layer)
+    if built_as is not DeepGemmMegaMoEExperts:
+        raise BalancerError(f"this model's {built_as.__name__} cannot be balanced: drop --moe-backend")
     layer.__class__ = BalancedMegaExperts
     build(layer, vllm_config, **sizes)
     parallel = vllm_config.parallel_config

@@ -1,4 +1,4 @@
-"""The pools of vLLM's allocator for sleep mode. They hold nothing, and note when they are opened, trimmed and closed."""
+"""The pools of vLLM's allocator for sleep mode. They hold nothing, and note each opening, trim and close."""
 
 import contextlib
 import sys
