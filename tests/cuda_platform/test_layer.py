@@ -52,7 +52,7 @@ def triton_experts(arguments):
     from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 
     from tests.support.cuda_platform import layers
-    from ultraep_vllm.executor import experts, weights
+    from ultraep_vllm.executor import weights
 
     make_the_triton_kernel_compute()
     ParallelConfig.num_ubatches = 2  # two banks, without vLLM's threads for microbatches
@@ -84,7 +84,7 @@ def triton_experts(arguments):
         check(draft, 0, TOKENS)
         check(target, 0, 3)
         for bank in range(2):
-            with mock.patch.object(experts, "dbo_current_ubatch_id", return_value=bank):
+            with mock.patch("ultraep_vllm.executor.layer.dbo_current_ubatch_id", return_value=bank):
                 check(target, bank + 1, TOKENS)
             assert banks[bank].router.quota.sum() > 0
 

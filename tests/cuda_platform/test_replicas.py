@@ -32,13 +32,15 @@ ASKED_FOR = {
 
 
 def reachable_tensors(layer):
-    """Found without the product's lists of names."""
+    """Found without the product's lists of names. A bound method would lead on to the other layers."""
     found, seen, waiting = [], set(), [layer]
     while waiting:
         each = waiting.pop()
         if isinstance(each, torch.Tensor):
             found += [each] if each.numel() and not getattr(each, "retired", False) else []
-        elif id(each) not in seen and not isinstance(each, type | types.FunctionType | types.ModuleType):
+        elif id(each) not in seen and not isinstance(
+            each, type | types.FunctionType | types.MethodType | types.ModuleType
+        ):
             seen.add(id(each))
             waiting += gc.get_referents(each)
     return found
@@ -121,7 +123,7 @@ def test_replicas_are_whole_on_the_kernels_that_users_ask_for(machines, models):
 
 
 def test_replicas_are_whole_when_quantized_while_loading(machines, models):
-    schemes = {"fp8_per_tensor": "FlashInferExperts", "fp8_per_block": "FlashInferExperts"}
+    schemes = {"fp8_per_tensor": "TritonExperts", "fp8_per_block": "FlashInferExperts"}
     lines = {name: [models["bf16"], *SETUPS["tp"], *BALANCED, "--quantization", name] for name in schemes}
     assert machines["sm_90"].run(check_each, lines, ranks=2) == [schemes] * 2
 

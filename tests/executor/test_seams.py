@@ -16,6 +16,7 @@ HARMLESS_LOOKUPS = {
     "getattr(layer, name, None)": "the start stops if the weights are not there",
     "hasattr(kernel.fused_experts, 'before_row')": "our own name",
     "hasattr(arg_utils, 'EngineArgs')": "the flag is refused without it",
+    "vars(parsed).get('api_key')": "only `vllm serve` has the flag; tests/served/test_port.py fails without the key",
     "getattr(ctypes.CDLL(None), 'omp_pause_resource_all', None)": "the C library's",
     "getattr(ctypes.CDLL(None), 'mallopt', None)": "the C library's",
 }
@@ -68,7 +69,9 @@ def test_nothing_goes_round_the_tables(package):
     lookups = {ast.unparse(call) for call in calls(nodes, "getattr", "hasattr", "setattr", "wrap")}
     lookups |= {ast.unparse(call) for call in calls(nodes, "vars(") if call.func.attr == "get"}
     assert lookups - set(HARMLESS_LOOKUPS) == set()
-    of_others = [node for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self"]
+    of_others = [
+        node for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "super()")
+    ]
     private = {node.attr for node in of_others if node.attr.startswith("_") and not node.attr.startswith("__")}
     assert private - {name.rpartition(".")[2] for name in names} - {"_exit"} == set()
 

@@ -94,8 +94,9 @@ def _watched(layers: Sequence[BalancedLayer], gaps: Gaps, *, is_cut: bool) -> It
     for layer in layers:
         layer.watch = watch
     with ExitStack() as stack:
-        for name in ("CUDAGraphWrapper.__call__", "BreakableCUDAGraphCapture.current") if is_cut else ():
-            stack.enter_context(SEAMS.wrapped(name, watch.end_piece))
+        if is_cut:
+            stack.enter_context(SEAMS.wrapped("CUDAGraphWrapper.__call__", watch.end_piece))
+            stack.enter_context(SEAMS.wrapped("BreakableCUDAGraphCapture.current", watch.end_piece))
         yield watch.sizes
     for layer in layers:
         layer.watch = None

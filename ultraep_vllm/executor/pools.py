@@ -9,7 +9,7 @@ from ultraep_vllm.executor.seams import SEAMS
 
 def weights_pool(worker: Any) -> AbstractContextManager[None]:
     """What is allocated in this block sleeps with the weights. Without sleep mode it does nothing."""
-    pool: AbstractContextManager[None] = SEAMS.get("Worker._maybe_get_memory_pool_context", on=worker)("weights")
+    pool: AbstractContextManager[None] = SEAMS.get("Worker._maybe_get_memory_pool_context", on=worker)(tag="weights")
     return pool
 
 

@@ -13,6 +13,7 @@ from tests.support.gpu.torch_cuda import enqueue
 from tests.support.gpu.torch_streams import spend
 from ultraep_vllm.executor import timing
 from ultraep_vllm.patching import wrap
+from ultraep_vllm.runtime import tuning
 
 # An expert kernel's time for any token, and for a pair of its own. Beside these, the real time of a copy is nothing.
 TOKEN_SECONDS, PAIR_SECONDS = 3.0, 1.0
@@ -31,6 +32,8 @@ def install():
 
     wrap(DummyModelLoader, "load_weights", _load_marks)
     wrap(timing, "seconds_once", lambda measure, device, work: measure(torch.device("cuda"), work))  # with events
+    # Nothing here runs at the same instant, so what this measures is noise.
+    wrap(tuning, "_overlap", lambda measure, *args: max(measure(*args), 1))
     flashinfer.cute_dsl_fused_moe_bf16 = _cute_dsl
     flashinfer.fused_moe.cutlass_fused_moe = _cutlass
     flashinfer.fused_moe.trtllm_bf16_routed_moe = _trt_llm
