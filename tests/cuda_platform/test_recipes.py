@@ -63,7 +63,7 @@ def start(arguments):
         worker.load_model()
     (layer,), router = worker.ultraep.loading.layers, worker.ultraep.banks[0].router
     top_k = layer.moe_config.experts_per_token
-    ids = torch.arange(top_k, dtype=torch.int32).repeat(TOKENS, 1)
+    ids = torch.arange(top_k, dtype=torch.int32).repeat(TOKENS, 1) + router.recorder.map.rows.redundant
     router.choose(0, TOKENS)
     layer.plan_only(ids, torch.zeros(ids.shape))
     worker.ultraep.banks[0].wait_for_slots()
@@ -72,12 +72,12 @@ def start(arguments):
 
 
 def run_all(machines, function, commands):
-    """`commands` gives each recipe's words. Those with the same groups of ranks share their processes."""
+    """`commands` gives each recipe's words. Those with the same groups of ranks and buffers share their processes."""
     together, results = defaultdict(list), {}
     for index, (recipe, words) in enumerate(zip(RECIPES, commands, strict=True)):
-        all2all = next((word for word in words if word.startswith("deepep")), None)
-        together[recipe.machine, *words[2:4], all2all].append(index)
-    for (machine, _, ranks, _), indices in together.items():
+        lasting = (word for word in words if word.startswith("deepep") or word in ("--enable-eplb", "mtp"))
+        together[recipe.machine, *words[2:4], *lasting].append(index)
+    for (machine, _, ranks, *_), indices in together.items():
         found = machines[machine].run(for_each, function, [commands[index] for index in indices], ranks=int(ranks))
         results |= dict(zip(indices, found[0], strict=True))
     return [results[index] for index in range(len(RECIPES))]

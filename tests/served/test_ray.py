@@ -12,7 +12,7 @@ from tests.support.serving import STRICT, assert_balanced_answers, balanced, tin
 
 BACKENDS = (
     ("-tp", 2, "--distributed-executor-backend", "ray"),
-    ("-dp", 2, "--data-parallel-backend", "ray", "--data-parallel-size-local", 2),
+    ("-dp", 2, "--data-parallel-backend", "ray", "--data-parallel-size-local", 2, "--api-server-count", 1),
 )
 
 

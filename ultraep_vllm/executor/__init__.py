@@ -10,14 +10,8 @@ from ultraep_vllm.supported import mismatch
 @functools.cache
 def register() -> None:
     """The `vllm.general_plugins` entry point. Without the flag, what it installs does nothing."""
-    import vllm
-
     register_early()
-    if not mismatch(vllm.__version__):
-        from ultraep_vllm.executor import engine
-
-        with contextlib.suppress(BalancerError):  # a lost name must not stop plain vLLM; the flag raises it again
-            engine.install()
+    _install_in_engine()
 
 
 @functools.cache
@@ -25,9 +19,21 @@ def register_early() -> None:
     """A `vllm.platform_plugins` entry point that names no platform.
 
     `LLM(...)` refuses unknown keywords before it loads the general plugins, but vLLM asks the platform plugins while
-    it is still being imported. Any of its modules may be half imported then, so this and its hook import none.
+    it is still being imported. Any of its modules may be half imported then, so this imports none.
     """
     from ultraep_vllm.executor import flags
     from ultraep_vllm.patching import after_import
 
     after_import("vllm.engine.arg_utils", flags.install)
+    # Ray copies an engine's methods into its actor's class, before the engine loads the general plugins.
+    after_import("vllm.v1.engine.core", lambda _: _install_in_engine())
+
+
+def _install_in_engine() -> None:
+    import vllm
+
+    if not mismatch(vllm.__version__):
+        from ultraep_vllm.executor import engine
+
+        with contextlib.suppress(BalancerError):  # a lost name must not stop plain vLLM; the flag raises it again
+            engine.install()

@@ -14,8 +14,13 @@ READ_METHOD = "ultraep_report"
 WEIGHT_UPDATES = ("reload_weights", "reset_weights", "start_weight_update")
 
 
-@functools.cache
 def install() -> None:
+    SEAMS.check("EngineCore.collective_rpc")  # this imports the engine, and the end of that import calls here again
+    _install_once()
+
+
+@functools.cache
+def _install_once() -> None:
     SEAMS.check("VllmConfig.additional_config", "WorkerWrapperBase.vllm_config")
     SEAMS.wrap("WorkerWrapperBase.init_device", _init_worker)
     SEAMS.set(f"+EngineCore.{READ_METHOD}", _report)
