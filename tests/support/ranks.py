@@ -1,5 +1,6 @@
 """Run a function on several ranks, each a real process."""
 
+import faulthandler
 import multiprocessing
 import os
 import tempfile
@@ -51,6 +52,7 @@ def run_ranks(ranks, function, *args, timeout=240, needed=None, triton=None):
 
 def _rank(rank, ranks, folder, sender, function, args, triton):
     try:
+        faulthandler.enable()
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         torch.set_num_threads(1)
         device = torch.device("cpu")

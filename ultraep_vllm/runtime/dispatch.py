@@ -11,6 +11,8 @@ from typing import Generic, TypeVar
 import torch
 import torch.distributed as dist
 
+from ultraep_vllm.runtime.bags import Bags
+
 T = TypeVar("T")
 
 FP8_BLOCK = 128
@@ -21,10 +23,10 @@ _FP8 = torch.float8_e4m3fn
 class Handle:
     """Where one batch's tokens go. It serves any number of sends and combines."""
 
-    tokens: int
-    order: torch.Tensor  # the tokens to send, rank after rank
+    tokens: Bags  # those to send, rank after rank
     sent: list[int]  # for each rank
     received: list[int]
+    loads: list[int]  # the pairs that each of this rank's rows receives
 
 
 class Transfer(Generic[T]):
@@ -45,20 +47,33 @@ class Dispatcher:
         self.rank, self.ranks = group.rank(), group.size()
 
     def handles(self, chunks: Sequence[torch.Tensor], rows: int) -> list[Handle]:
-        """A handle for each chunk of ids [tokens, top_k], from one exchange of counts."""
+        """A handle for each chunk of ids [tokens, top_k], from one exchange of counts and one wait for the device."""
         ranks = torch.arange(self.ranks, device=chunks[0].device)[:, None, None]
         needs = [(ids // rows == ranks).any(2) for ids in chunks]
-        sent = torch.stack([need.sum(1) for need in needs], 1)
+        counts = [
+            torch.cat([need.sum(1, keepdim=True), self._loads(ids, rows)], 1)
+            for need, ids in zip(needs, chunks, strict=True)
+        ]
+        sent = torch.stack(counts, 1)  # [ranks, chunks, 1 + rows]
         received = torch.empty_like(sent)
         dist.all_to_all_single(received, sent, group=self._group)
-        return [
-            Handle(need.shape[1], need.nonzero()[:, 1], to_each, from_each)
-            for need, to_each, from_each in zip(needs, sent.T.tolist(), received.T.tolist(), strict=True)
-        ]
+        sizes = torch.cat([sent[..., 0].T, received[..., 0].T, received[..., 1:].sum(0)], 1).tolist()
+        handles = []
+        for need, numbers in zip(needs, sizes, strict=True):
+            to_each, from_each = numbers[: self.ranks], numbers[self.ranks : 2 * self.ranks]
+            tokens = Bags(need.nonzero_static(size=sum(to_each))[:, 1], need.shape[1])
+            handles.append(Handle(tokens, to_each, from_each, numbers[2 * self.ranks :]))
+        return handles
+
+    def _loads(self, ids: torch.Tensor, rows: int) -> torch.Tensor:
+        """[ranks, rows]. `bincount` would wait for the device."""
+        places = ids.flatten().long() + 1
+        counts = places.new_zeros(1 + self.ranks * rows).scatter_add_(0, places, torch.ones_like(places))
+        return counts[1:].view(self.ranks, rows)
 
     def send(self, handle: Handle, *tensors: torch.Tensor) -> Transfer[list[torch.Tensor]]:
         """Send rows of any `tensors` [tokens, width], as the bytes of one message."""
-        message = torch.cat([_bytes(tensor)[handle.order] for tensor in tensors], 1)
+        message = torch.cat([handle.tokens.spread(_bytes(tensor)) for tensor in tensors], 1)
         arrived = message.new_empty(sum(handle.received), message.shape[1])
         work = dist.all_to_all_single(arrived, message, handle.received, handle.sent, self._group, async_op=True)
 
@@ -78,38 +93,11 @@ class Dispatcher:
         work = dist.all_to_all_single(
             _bytes(arrived), message, handle.sent, handle.received, self._group, async_op=True
         )
-
-        def add_up() -> torch.Tensor:
-            dtype = torch.promote_types(results.dtype, torch.float32)
-            total = results.new_zeros(handle.tokens, results.shape[1], dtype=dtype)
-            # One rank's tokens are distinct, so no addition races with another.
-            for tokens, rows in zip(*(t.split_with_sizes(handle.sent) for t in (handle.order, arrived)), strict=True):
-                total.index_add_(0, tokens, rows.to(dtype))
-            return total.to(results.dtype)
-
-        return Transfer(work, add_up)
+        return Transfer(work, lambda: handle.tokens.collect(arrived))
 
     def local_rows(self, ids: torch.Tensor, rows: int) -> torch.Tensor:
         """Received ids as rows of this rank, and -1 for other ranks' experts."""
         return torch.where(ids // rows == self.rank, ids % rows, -1)
-
-    def overlapped(
-        self,
-        handles: Sequence[Handle],
-        tensors: Sequence[torch.Tensor],
-        compute: Callable[[int, list[torch.Tensor]], torch.Tensor],
-    ) -> torch.Tensor:
-        """Send `tensors` chunk by chunk, and combine `compute(chunk, received)`. Other chunks travel meanwhile."""
-        parts = zip(
-            *(tensor.split_with_sizes([handle.tokens for handle in handles]) for tensor in tensors), strict=True
-        )
-        arriving, returning = self.send(handles[0], *next(parts)), []
-        for chunk, handle in enumerate(handles):
-            arrived = arriving.wait()
-            if chunk + 1 < len(handles):
-                arriving = self.send(handles[chunk + 1], *next(parts))
-            returning.append(self.combine(handle, compute(chunk, arrived)))
-        return torch.cat([transfer.wait() for transfer in returning])
 
 
 def to_fp8(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

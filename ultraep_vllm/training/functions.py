@@ -1,15 +1,22 @@
-"""The layer's steps, for autograd. Every rank builds the same graph, so the backward passes' collectives line up."""
+"""The layer's steps, for autograd. Every rank builds the same graph, so the backward passes' collectives line up.
 
-from collections.abc import Callable, Sequence
+Autograd runs later nodes first, so a backward pass mirrors the order of its forward pass, overlaps included.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch.autograd.function import Function, once_differentiable
 
-from ultraep_vllm.runtime.dispatch import Dispatcher, Handle
-from ultraep_vllm.training.replicas import Pass, Replicas
+from ultraep_kernels.grouped import products
+from ultraep_vllm.training.passes import Factors, Pairs, Pass
+from ultraep_vllm.training.replicas import Replicas
+from ultraep_vllm.training.trips import Later
 
 Map = Callable[[torch.Tensor], torch.Tensor]
+Start = Callable[..., Later]
 
 
 class LinearMap(Function):
@@ -26,98 +33,110 @@ class LinearMap(Function):
         return ctx.transpose(gradient), None, None
 
 
-class Homes(Function):
-    """Stands for the parameters. Its backward pass hands them their gradients, once the replicas' are added in."""
+def exchange(
+    there: Start, back: Start, waiting: Callable[[], AbstractContextManager[None]], *tensors: torch.Tensor
+) -> Later:
+    """Start `there(*tensors)`, and return its wait. In the backward pass `back` starts at that wait, and ends here."""
+    under_way: list[Later] = []
 
+    def wait() -> tuple[torch.Tensor, ...]:
+        with waiting():
+            return tuple(under_way.pop()())
+
+    link = _Begin.apply(lambda *values: under_way.append(there(*values)), wait, *tensors)
+    return lambda: _End.apply(lambda *gradients: under_way.append(back(*gradients)), wait, link)
+
+
+class _Begin(Function):
     @staticmethod
-    def forward(ctx: Any, work: Pass, names: Sequence[str], ranks: int, *parameters: torch.Tensor) -> torch.Tensor:
-        ctx.work, ctx.names, ctx.ranks = work, names, ranks
-        ctx.versions = [(parameter, parameter._version) for parameter in parameters]
-        return parameters[0].new_zeros(())
+    def forward(ctx: Any, start: Callable[..., None], wait: Later, *tensors: torch.Tensor) -> torch.Tensor:
+        ctx.wait = wait
+        start(*tensors)
+        return tensors[0].new_empty(0)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        ctx.work.reduced()
-        if any(parameter._version != version for parameter, version in ctx.versions):
-            raise RuntimeError("the experts changed between a forward pass and its backward pass: step after the last")
-        gradients = [
-            ctx.work.gradients.pop(name)[: len(parameter)].div_(ctx.ranks) if parameter.requires_grad else None
-            for name, (parameter, _) in zip(ctx.names, ctx.versions, strict=True)
-        ]
-        return None, None, None, *gradients
+        return None, None, *ctx.wait()
 
 
-class Send(Function):
-    """Dispatch. Its backward pass is the layer's last step, so it also starts the sum of the replicas' gradients."""
-
+class _End(Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: torch.Tensor,
-        weights: torch.Tensor,
-        ids: torch.Tensor,
-        homes: torch.Tensor,
-        dispatcher: Dispatcher,
-        handle: Handle,
-        on_backward: Callable[[], None],
-    ) -> tuple[torch.Tensor, ...]:
-        ctx.dispatcher, ctx.handle, ctx.on_backward, ctx.homes_gradient = (
-            dispatcher,
-            handle,
-            on_backward,
-            homes.detach(),
-        )
-        return tuple(dispatcher.send(handle, x, weights, ids).wait())
+    def forward(ctx: Any, start_back: Callable[..., None], wait: Later, link: torch.Tensor) -> Any:
+        ctx.start_back, ctx.link = start_back, link.detach()
+        return wait()
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, x: torch.Tensor, weights: torch.Tensor, _: object) -> tuple[torch.Tensor | None, ...]:
-        ctx.on_backward()
-        returning = [ctx.dispatcher.combine(ctx.handle, gradient) for gradient in (x, weights)]
-        return *(transfer.wait() for transfer in returning), None, ctx.homes_gradient, None, None, None
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[None, None, torch.Tensor]:
+        ctx.start_back(*gradients)
+        return None, None, ctx.link
+
+
+class Homes(Function):
+    """Stands for the parameters. Its backward pass hands them their gradients, once the replicas' are added in."""
+
+    @staticmethod
+    def forward(ctx: Any, work: Pass, divisor: int, *parameters: torch.Tensor) -> torch.Tensor:
+        ctx.work, ctx.divisor, ctx.versions = work, divisor, [parameter._version for parameter in parameters]
+        return parameters[0].new_empty(0)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        work, parameters = ctx.work, ctx.work.weights.parameters
+        work.reduced()
+        if [parameter._version for parameter in parameters.values()] != ctx.versions:
+            raise RuntimeError("the experts changed between a forward pass and its backward pass: step after the last")
+        gradients = [
+            work.gradients.pop(name)[: len(parameter)].div_(ctx.divisor) if name in work.gradients else None
+            for name, parameter in parameters.items()
+        ]
+        return None, None, *gradients
+
+
+class WeightGradients(Function):
+    """Stands between `Homes` and the projections. Its backward pass runs while the tokens' gradients travel back.
+
+    Autograd runs it only together with `Homes`, so no sum starts that nothing waits for.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, homes: torch.Tensor, replicas: Replicas, work: Pass) -> torch.Tensor:
+        ctx.replicas, ctx.work = replicas, work
+        return homes.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, link: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        ctx.replicas.start_gradients(ctx.work)
+        return link, None, None
 
 
 class Projection(Function):
-    """Each row's matrix and bias on that row's run of tokens. Homes come first, so the copies arrive meanwhile."""
+    """Each row's matrix and bias on that row's pairs. `link` comes from `WeightGradients`."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, loads: list[int], replicas: Replicas, work: Pass, layer: Any, name: str
+        ctx: Any, x: torch.Tensor, link: torch.Tensor, pairs: Pairs, replicas: Replicas, work: Pass, name: str
     ) -> torch.Tensor:
         ctx.save_for_backward(x)
-        ctx.step = loads, replicas, work, layer, name
-        output = x.new_empty(len(x), getattr(layer, name).shape[2 if layer.transposed else 1])
-        for row, (inputs, outputs) in enumerate(
-            zip(x.split_with_sizes(loads), output.split_with_sizes(loads), strict=True)
-        ):
-            if len(inputs):
-                matrix = replicas.weight(work, name, row).to(x.dtype)
-                torch.mm(inputs, matrix if layer.transposed else matrix.T, out=outputs)
-                if f"{name}_bias" in layer.parameters:
-                    outputs += replicas.weight(work, f"{name}_bias", row)
-        return output
+        ctx.step, rows = (link.detach(), pairs, replicas, work, name), replicas.rows(work)
+        matrices = rows[name].to(x.dtype)
+        output = products(x, matrices if work.weights.transposed else matrices.mT, pairs.ends)
+        return output.add_(rows[f"{name}_bias"][pairs.row]) if f"{name}_bias" in rows else output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (x,), (loads, replicas, work, layer, name) = ctx.saved_tensors, ctx.step
-        learning = {each for each, parameter in layer.parameters.items() if parameter.requires_grad}
-        x_gradient = torch.empty_like(x)
-        runs = (tensor.split_with_sizes(loads) for tensor in (x, gradient, x_gradient))
-        for row, (inputs, outputs, into) in enumerate(zip(*runs, strict=True)):
-            if len(inputs):
-                matrix = replicas.weight(work, name, row).to(x.dtype)
-                torch.mm(outputs, matrix.T if layer.transposed else matrix, out=into)
-            if name in learning:
-                factors, target = (
-                    (inputs.T, outputs) if layer.transposed else (outputs.T, inputs),
-                    replicas.gradient(work, name, row),
-                )
-                if x.dtype == target.dtype:
-                    torch.mm(*factors, out=target)
-                else:
-                    target.copy_(torch.mm(*factors))
-            if f"{name}_bias" in learning:
-                torch.sum(outputs, 0, dtype=torch.float32, out=replicas.gradient(work, f"{name}_bias", row))
-        return x_gradient, None, None, None, None, None
+        (x,), (link, pairs, replicas, work, name) = ctx.saved_tensors, ctx.step
+        transposed, x_gradient = work.weights.transposed, None
+        learning = {each for each, parameter in work.weights.parameters.items() if parameter.requires_grad}
+        if name in learning:
+            work.factors[name].append(Factors(x, gradient, pairs) if transposed else Factors(gradient, x, pairs))
+        if f"{name}_bias" in learning:
+            work.factors[f"{name}_bias"].append(Factors(gradient, x.new_ones(len(x), 1), pairs))
+        if ctx.needs_input_grad[0]:
+            matrices = replicas.rows(work)[name].to(x.dtype)
+            x_gradient = products(gradient, matrices.mT if transposed else matrices, pairs.ends)
+        return x_gradient, link, None, None, None, None

@@ -1,31 +1,39 @@
 """The balanced expert layers of one model, with autograd."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from datetime import timedelta
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.optim import Optimizer
 
 from ultraep_vllm.runtime.config import BalancerConfig
-from ultraep_vllm.runtime.dispatch import Dispatcher
+from ultraep_vllm.runtime.dispatch import FP8_BLOCK
 from ultraep_vllm.runtime.expert_map import ExpertMap, Layout, Rows, default_slots
 from ultraep_vllm.runtime.group import Group, all_reduce_over
 from ultraep_vllm.runtime.recorder import Recorder
 from ultraep_vllm.runtime.start import connect_and_tune, find_domain_size
 from ultraep_vllm.runtime.store import ExpertStore
 from ultraep_vllm.runtime.tuning import ExpertShape
-from ultraep_vllm.training.functions import Homes, LinearMap, Projection, Send
-from ultraep_vllm.training.replicas import Pass, Replicas
+from ultraep_vllm.training.carrier import Carrier
+from ultraep_vllm.training.functions import Homes, LinearMap, Projection, WeightGradients, exchange
+from ultraep_vllm.training.passes import Pairs, Pass
+from ultraep_vllm.training.replicas import Replicas
+from ultraep_vllm.training.roll_call import RollCall, own_group
 from ultraep_vllm.training.routing import TrainingRouter
+from ultraep_vllm.training.steps import StepGuard
+from ultraep_vllm.training.trips import Later, Trip
 from ultraep_vllm.training.weights import ExpertWeights, own_experts
 
 # Not measured, as a server's is, because another cost gives another plan and so other rounding.
 _COPY_COSTS = {"cpu": 16, "cuda": 2000}
+_CHUNKS_BETWEEN_HOSTS, _MOST_CHUNKS = 2, 16
+TIMEOUT = 600
 
 
 class Sizes(NamedTuple):
@@ -42,7 +50,7 @@ class BalancedExperts:
     """Every rank of `group` builds this, and then makes the same calls in the same order, with or without tokens.
 
     The parameters of `layers` move into memory that the other ranks read. Their gradients are means over the ranks.
-    `balance` may be changed between steps; without it this is plain expert parallelism.
+    `balance`, `chunks` and `fp8` may be changed between steps. Without `balance` this is plain expert parallelism.
     """
 
     def __init__(
@@ -56,41 +64,44 @@ class BalancedExperts:
         copy_cost: int | None = None,
         domain_size: int | None = None,
         max_in_flight: int = 64,
-        timeout: int = 600,
+        timeout: int = TIMEOUT,
         balance: bool = True,
+        chunks: int | None = None,
+        fp8: bool = False,
+        deep_ep: bool | None = None,
     ) -> None:
-        if not dist.is_initialized():
-            raise RuntimeError("there is no process group: start with torchrun, and call dist.init_process_group first")
+        require_process_group()
         members = dist.get_process_group_ranks(group or dist.group.WORLD)
         _check(layers, own_experts(experts, dist.get_rank(group), len(members)), len(members), max_in_flight)
         device, up = layers[0].up.device, layers[0].up
+        nbytes = sum(parameter[0].nbytes for parameter in layers[0].parameters.values())
+        hidden = up.shape[1 if layers[0].transposed else 2]
+        _check_dispatch(1 if chunks is None else chunks, fp8, hidden)
+        self.shape = ExpertShape(hidden, up[0].numel() + layers[0].down[0].numel(), nbytes, up.dtype, top_k, experts)
         cost = _COPY_COSTS.get(device.type) if copy_cost is None else copy_cost
         self.config = BalancerConfig(slots, cost, domain_size=domain_size, prefetch=False, relay=False, timeout=timeout)
-        # Groups of its own, so that its collectives never mix with the trainer's.
-        new_group: Callable[..., Any] = partial(
-            dist.new_group, members, timedelta(seconds=timeout), use_local_synchronization=True
-        )
-        gloo = new_group(backend="gloo")
-        self.group: dist.ProcessGroup = gloo if device.type == "cpu" else new_group(backend=dist.get_backend(group))
-        control = Group(gloo, device, all_reduce_over(self.group))
+        self.roll = RollCall(members, timeout)
+        self.group = own_group(members, timeout, "gloo" if device.type == "cpu" else dist.get_backend(group))
+        control = Group(self.roll.group, device, all_reduce_over(self.group))
 
         standing = own_experts(experts, 0, control.size).stop
         layout = Layout.of_homes(np.tile(np.arange(experts) // standing, (len(layers), 1)), control.size)
         self.map = ExpertMap(Rows(control.size, standing, slots or default_slots(standing)), layout, device)
-        store = ExpertStore(self.map, control, find_domain_size(control, self.config, moves=balance))
-        self._replicas = Replicas(layers, store, timeout)
-        nbytes = sum(parameter[0].nbytes for parameter in layers[0].parameters.values())
-        hidden = up.shape[1 if layers[0].transposed else 2]
-        self.shape = ExpertShape(hidden, up[0].numel() + layers[0].down[0].numel(), nbytes, up.dtype, top_k, experts)
         self.layout = Sizes(experts, control.size, standing, self.map.rows.slots, self.map.rows.per_rank)
+        domain_size = find_domain_size(control, self.config, moves=balance)
+        self._carrier = Carrier(self.group, control, domain_size, self.map.rows.per_rank, self.shape, deep_ep)
+        store, self._replicas = self._store(layers, control, domain_size)
         self.tuning = connect_and_tune(store, self.shape, self.config)
         # The time of a read is measured, and a plan that depended on it could not be repeated.
         repeatable = replace(self.tuning, costs=replace(self.tuning.costs, read=0), always_plans=True)
         self.recorder = Recorder(self.map, repeatable, prefetch=False)
-        self.layers, self.balance, self._max_in_flight = layers, balance, max_in_flight
-        self._router, self._dispatcher = TrainingRouter(self.recorder, control, max_in_flight), Dispatcher(self.group)
+        self.layers, self.balance, self.fp8, self._max_in_flight = layers, balance, fp8, max_in_flight
+        self.chunks = chunks or (1 if domain_size == control.size else _CHUNKS_BETWEEN_HOSTS)
+        self._router = TrainingRouter(self.recorder, control, max_in_flight)
         self._in_flight = [weakref.WeakSet[Pass]() for _ in layers]
-        self._previous_node = 0
+        self._previous_node, self._backward_pass, self._failure = 0, -1, ""
+        parameters = [each for layer in layers for each in layer.parameters.values()]
+        self._guard = StepGuard(lambda: parameters, self.roll, partial(_refuse_whole_state, parameters, experts))
 
     def __call__(self, layer: int, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """Each token's weighted sum over its experts.
@@ -98,73 +109,142 @@ class BalancedExperts:
         x: [tokens, hidden].
         ids, weights: [tokens, top_k]. An id of -1 means no expert.
         """
+        return self._run(layer, self.layers[layer], x, ids, weights)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "balanced experts cannot be copied or pickled: they live in memory and process groups that the ranks "
+            "share. Copy the model before parallelize, or save its state_dict"
+        )
+
+    def _store(self, layers: Sequence[ExpertWeights], group: Group, domain_size: int) -> tuple[ExpertStore, Replicas]:
+        store = ExpertStore(self.map, group, domain_size)
+        return store, Replicas(layers, store, self.config.timeout)
+
+    def _run(
+        self, layer: int, experts: ExpertWeights, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+    ) -> torch.Tensor:
+        self._check_call(layer, experts, x, ids, weights)
+        kind = x.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+        tensors = {"x": x, "weights": weights} | experts.parameters
+        learning = [name for name, each in tensors.items() if each.requires_grad and torch.is_grad_enabled()]
+        settings = f"{dtype}, chunks={self.chunks}, fp8={self.fp8}, balance={self.balance}"
+        action = "recomputation" if _in_backward() else "forward pass"
+        self.roll.at(f"the {action} of MoE layer {layer} (gradients for {' '.join(learning) or 'nothing'}; {settings})")
+        sources, physical = self._router.route(layer, ids, balance=self.balance)
+        with self._to_the_end(layer):
+            work = Pass(layer, experts, sources)
+            self._in_flight[layer].add(work)
+            self._replicas.fill(work)
+            output = self._there_and_back(work, x.to(dtype), physical, weights.float())
+            if layer == len(self.layers) - 1 or not output.requires_grad:  # no backward pass may come to fence
+                self._replicas.fence()
+        return output.to(x.dtype)
+
+    def _there_and_back(self, work: Pass, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """While one chunk is computed, the later ones arrive and the earlier ones return."""
+        trips, homes = self._carrier.trips(ids.tensor_split(self.chunks), x.dtype), self._homes(work)
+        waiting, parts = self.roll.explained, [len(each) for each in ids.tensor_split(self.chunks)]
+        chunks = zip(x.split(parts), weights.split(parts), strict=True) if self.chunks > 1 else [(x, weights)]
+        arriving = [
+            exchange(partial(trip.send, in_fp8=self.fp8), partial(_return_gradients, trip), waiting, *chunk)
+            for trip, chunk in zip(trips, chunks, strict=True)
+        ]
+        link, returning = WeightGradients.apply(homes, self._replicas, work), []
+        for trip, arrive in zip(trips, arriving, strict=True):
+            arrived, arrived_weights, rows = arrive()
+            results = self._compute(work, link, arrived, arrived_weights, Pairs(rows, trip.loads))
+            back = partial(self._begin_backward, work, trip) if trip is trips[-1] else trip.send_again
+            returning.append(exchange(trip.bring_back, back, waiting, results))
+        outputs = [output for wait in returning for output in wait()]
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+    def _compute(
+        self, work: Pass, link: torch.Tensor, x: torch.Tensor, weights: torch.Tensor, pairs: Pairs
+    ) -> torch.Tensor:
+        spread, collect, replicas = pairs.tokens.spread, pairs.tokens.collect, self._replicas
+        inner = Projection.apply(LinearMap.apply(x, spread, collect), link, pairs, replicas, work, "up")
+        outputs = Projection.apply(work.weights.activation(inner).to(x.dtype), link, pairs, replicas, work, "down")
+        weighted = outputs * weights.flatten().index_select(0, pairs.place)[:, None]
+        summed: torch.Tensor = LinearMap.apply(weighted, collect, spread)
+        return summed.to(x.dtype)
+
+    def _begin_backward(self, work: Pass, trip: Trip, gradient: torch.Tensor) -> Later:
+        self.roll.at(f"the backward pass of MoE layer {work.layer}")
+        self._in_flight[work.layer].discard(work)
+        work.factors.clear()
+        if self._backward_pass != torch._C._current_graph_task_id():
+            self._backward_pass = torch._C._current_graph_task_id()
+            torch.autograd.Variable._execution_engine.queue_callback(self._replicas.end_backward)
+        self._replicas.fill(work)
+        return trip.send_again(gradient)
+
+    def _homes(self, work: Pass) -> torch.Tensor:
+        homes: torch.Tensor = Homes.apply(work, self.map.rows.ranks, *work.weights.parameters.values())
+        if homes.grad_fn is not None:
+            # Dated back to the previous layer, this node lets that layer's backward pass run during the sums.
+            earlier, self._previous_node = self._previous_node, homes.grad_fn._sequence_nr()
+            homes.grad_fn._set_sequence_nr(min(earlier, self._previous_node))  # type: ignore[attr-defined]
+        return homes
+
+    @contextmanager
+    def _to_the_end(self, layer: int) -> Iterator[None]:
+        """A rank that leaves in the middle has its peers waiting in a collective, which no later one may answer."""
+        try:
+            yield
+        except Exception as error:
+            if not _in_backward():  # torch ends a recomputation early by an exception, on all ranks alike
+                self._failure = f"rank {dist.get_rank()} failed inside MoE layer {layer} ({error!r})"
+            raise
+
+    def _check_call(
+        self, layer: int, experts: ExpertWeights, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+    ) -> None:
+        if self._failure:
+            raise RuntimeError(f"{self._failure}, where the others still wait for it: restart from a checkpoint")
         if x.shape[1:] != (self.shape.hidden,) or not ids.shape == weights.shape == (len(x), self.shape.top_k):
             shapes = ", ".join(str(list(tensor.shape)) for tensor in (x, ids, weights))
             raise ValueError(
                 f"expected [tokens, {self.shape.hidden}] and twice [tokens, {self.shape.top_k}], got {shapes}"
             )
-        replicas, dispatcher, in_flight = self._replicas, self._dispatcher, self._in_flight[layer]
-        replicas.check_in_place(layer)
-        if torch.is_grad_enabled() and torch._C._current_graph_task_id() < 0 and len(in_flight) >= self._max_in_flight:
+        _check_dispatch(self.chunks, self.fp8, self.shape.hidden)
+        self._replicas.check_in_place(layer, experts)
+        if torch.is_grad_enabled() and not _in_backward() and len(self._in_flight[layer]) >= self._max_in_flight:
             raise RuntimeError(
-                f"{len(in_flight)} microbatches are in flight in MoE layer {layer}: run their backward passes, use "
-                "torch.no_grad() where there is none, or raise max_in_flight"
+                f"{len(self._in_flight[layer])} microbatches are in flight in MoE layer {layer}: run their backward "
+                "passes, use torch.no_grad() where there is none, or raise max_in_flight"
             )
-        sources, physical = self._router.route(layer, ids, balance=self.balance)
-        work = Pass(layer, sources)
-        in_flight.add(work)
-        replicas.fill(work)
-        (handle,) = dispatcher.handles([physical], self.map.rows.per_rank)
 
-        def finish_backward() -> None:
-            in_flight.discard(work)
-            replicas.start_reduce(work)
 
-        def begin_backward(gradient: torch.Tensor) -> torch.Tensor:
-            replicas.fill(work)
-            return dispatcher.send(handle, gradient).wait()[0]
+def require_process_group() -> None:
+    if not dist.is_initialized():
+        raise RuntimeError("there is no process group: start with torchrun, and call dist.init_process_group first")
 
-        kind = x.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-        arrived = Send.apply(
-            x.to(dtype), weights.float(), physical, self._homes(work), dispatcher, handle, finish_backward
-        )
-        results = self._compute(work, *arrived).to(x.dtype)
-        output: torch.Tensor = LinearMap.apply(results, lambda y: dispatcher.combine(handle, y).wait(), begin_backward)
-        if layer == len(self.layers) - 1 or not output.requires_grad:  # no backward pass may come to fence the weights
-            replicas.fence()
-        return output
 
-    def _homes(self, work: Pass) -> torch.Tensor:
-        parameters = self.layers[work.layer].parameters
-        homes: torch.Tensor = Homes.apply(work, list(parameters), self.map.rows.ranks, *parameters.values())
-        if homes.grad_fn is not None:
-            # Autograd runs later nodes first. Dated back to the previous layer, this one lets that layer's backward
-            # pass run while the gradients are summed.
-            earlier, self._previous_node = self._previous_node, homes.grad_fn._sequence_nr()
-            homes.grad_fn._set_sequence_nr(min(earlier, self._previous_node))  # type: ignore[attr-defined]
-        return homes
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
 
-    def _compute(self, work: Pass, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        layer, rows = self.layers[work.layer], self._dispatcher.local_rows(ids, self.map.rows.per_rank).flatten()
-        elsewhere, *loads = torch.bincount(rows + 1, minlength=self.map.rows.per_rank + 1).tolist()
-        pairs, arrived = rows.argsort(stable=True)[elsewhere:], len(x)
-        tokens = pairs // ids.shape[1]
 
-        def spread(by_token: torch.Tensor) -> torch.Tensor:
-            return by_token.index_select(0, tokens)
+def _return_gradients(trip: Trip, x: torch.Tensor, weights: torch.Tensor, rows: object) -> Later:
+    return trip.bring_back(x, weights)
 
-        def collect(by_pair: torch.Tensor) -> torch.Tensor:
-            total = by_pair.new_zeros(arrived, by_pair.shape[1], dtype=torch.float32)
-            # One row's tokens are distinct, so a GPU's atomic additions have a fixed order too.
-            for own, values in zip(tokens.split_with_sizes(loads), by_pair.split_with_sizes(loads), strict=True):
-                total.index_add_(0, own, values.float())
-            return total
 
-        inner = Projection.apply(LinearMap.apply(x, spread, collect), loads, self._replicas, work, layer, "up")
-        outputs = Projection.apply(layer.activation(inner).to(x.dtype), loads, self._replicas, work, layer, "down")
-        summed: torch.Tensor = LinearMap.apply(outputs * weights.flatten()[pairs, None], collect, spread)
-        return summed
+def _refuse_whole_state(parameters: Sequence[torch.Tensor], experts: int, optimizer: Optimizer) -> None:
+    for parameter in parameters:
+        for name, value in optimizer.state.get(parameter, {}).items():
+            if isinstance(value, torch.Tensor) and value.shape[:1] == (experts,):
+                raise RuntimeError(
+                    f"the optimizer's {name!r} is of all {experts} experts, but this rank holds {len(parameter)}: "
+                    "make the optimizer after parallelize, and restore it with load_optimizer_state_dict"
+                )
+
+
+def _check_dispatch(chunks: int, fp8: bool, hidden: int) -> None:
+    if type(chunks) is not int or not 1 <= chunks <= _MOST_CHUNKS:
+        raise ValueError(f"chunks must be a whole number from 1 to {_MOST_CHUNKS}, got {chunks!r}")
+    if fp8 and hidden % FP8_BLOCK:
+        raise ValueError(f"fp8 needs a hidden size that {FP8_BLOCK} divides, got {hidden}: leave it off")
 
 
 def _check(layers: Sequence[ExpertWeights], own: slice, ranks: int, max_in_flight: int) -> None:

@@ -1,28 +1,19 @@
 """The slots in training: weights stream in for either pass, and gradients flow back to the homes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 import torch
 
+from ultraep_kernels.grouped import outer_sums
 from ultraep_kernels.launch import Stream
 from ultraep_kernels.reduce import reduce
 from ultraep_kernels.stream import REPAIR_PROGRAMS, Fill, bind_stream
 from ultraep_vllm.runtime.expert_map import ExpertMap, Rows
 from ultraep_vllm.runtime.lane import Wait, lane_for, nothing
 from ultraep_vllm.runtime.store import ExpertStore
+from ultraep_vllm.training.passes import Factors, Pass
 from ultraep_vllm.training.weights import ExpertWeights
-
-
-@dataclass(eq=False)
-class Pass:
-    """One microbatch in one layer, from its forward pass to the end of its backward pass."""
-
-    layer: int
-    sources: torch.Tensor  # int32 [ranks, slots]: the position that each slot copies
-    gradients: dict[str, torch.Tensor] = field(default_factory=dict)  # float32 [standing rows, ...]
-    reduced: Wait = nothing
 
 
 class Replicas:
@@ -33,7 +24,7 @@ class Replicas:
     """
 
     def __init__(self, layers: Sequence[ExpertWeights], store: ExpertStore, timeout: int) -> None:
-        self._layers, self._store, self._group, sizes = layers, store, store.group, store.map.rows
+        self._store, self._group, sizes = store, store.group, store.map.rows
         self._rows = [self._move_into(store, layer) for layer in layers]
         # Two banks: one is written while the peers still add up the other. The one standing row is not used.
         only_slots = ExpertMap.linear(Rows(sizes.ranks, 1, sizes.slots, banks=2), 1, sizes.ranks, store.group.device)
@@ -48,19 +39,20 @@ class Replicas:
         self._slots_at = [
             dict(zip(slots, bank.slots_at.T.contiguous(), strict=True)) for (bank,) in self._gradient_store.addresses
         ]
-        self._bank = 0
+        self._bank = self._offered = 0
         self._lane = lane_for(store.group.device, None, store.group.rank, timeout)
         self._in_slots: torch.Tensor | None = None
         self._filled: Wait = nothing
         self._reduced: Wait = nothing
+        self._being_reduced: dict[str, torch.Tensor] = {}
 
     @cached_property
     def _fills(self) -> list[Fill]:
         """The weights change between steps, so these never count on what a slot holds."""
         return [bind_stream(each, self._store.banks[0], rank=self._group.rank) for each in self._store.addresses[0]]
 
-    def check_in_place(self, layer: int) -> None:
-        for name, parameter in self._layers[layer].parameters.items():
+    def check_in_place(self, layer: int, weights: ExpertWeights) -> None:
+        for name, parameter in weights.parameters.items():
             if parameter.data_ptr() != self._rows[layer][name].data_ptr():
                 raise RuntimeError(
                     f"the experts of MoE layer {layer} have left the memory that the other ranks read: move or cast "
@@ -68,30 +60,38 @@ class Replicas:
                 )
 
     def fill(self, work: Pass) -> None:
-        """Start to stream the replicas, unless the slots still hold them."""
+        """Start to stream the replicas, unless the slots still hold them. Every rank calls this alike."""
         if self._in_slots is not work.sources:
-            self._in_slots = work.sources
-            self._filled = self._lane.submit(partial(self._fills[work.layer], work.sources, REPAIR_PROGRAMS))
+            self._offered = self._offer(work)
+            fill = self._fills[self._offered]
+            self._in_slots, self._filled = work.sources, self._lane.submit(partial(fill, work.sources, REPAIR_PROGRAMS))
 
-    def weight(self, work: Pass, name: str, row: int) -> torch.Tensor:
-        if row >= self._store.map.rows.standing:
-            self.fill(work)
-            self._filled()
-        return self._rows[work.layer][name][row]
+    def _offer(self, work: Pass) -> int:
+        """Make sure that the peers can read this pass's weights. Returns their layer in the store."""
+        return work.layer
 
-    def gradient(self, work: Pass, name: str, row: int) -> torch.Tensor:
-        """Where a row's float32 gradient goes."""
-        standing, rows = self._store.map.rows.standing, self._rows[work.layer][name]
-        if name not in work.gradients:
-            work.gradients[name] = torch.empty_like(rows[:standing], dtype=torch.float32)
-        return work.gradients[name][row] if row < standing else self._gradient_slots[name][self._bank, row - standing]
+    def rows(self, work: Pass) -> dict[str, torch.Tensor]:
+        """Each tensor's standing rows and filled slots."""
+        self.fill(work)
+        self._filled()
+        return self._rows[self._offered]
 
-    def start_reduce(self, work: Pass) -> None:
-        """Every rank has written its replicas' gradients. The sums go on beside the next layer's backward pass."""
+    def start_gradients(self, work: Pass) -> None:
+        """Work out each row's gradient. The homes add their replicas' beside the next layer's backward pass."""
+        standing = self._store.map.rows.standing
+        for name in list(work.factors):
+            chunks = work.factors.pop(name)
+            slots = self._gradient_slots[name][self._bank]
+            work.gradients[name] = _gradient(chunks, range(standing)).view(standing, *slots.shape[1:])
+            last_used = max((row for each in chunks for row, load in enumerate(each.pairs.loads) if load), default=0)
+            if used := range(standing, last_used + 1):
+                _gradient(chunks, used, slots[: len(used)].view(len(used), chunks[0].left.shape[1], -1))
         # Once all ranks have done the previous sums and passed the fence, that bank is free to be written again.
         self._reduced()
         self.fence()
-        gradients, slots_at, rank = dict(work.gradients), self._slots_at[self._bank], self._group.rank
+        # An error could end the pass before it waits, and torch would reuse the memory while the sums go into it.
+        gradients = self._being_reduced = {name: each.detach() for name, each in work.gradients.items()}
+        slots_at, rank = self._slots_at[self._bank], self._group.rank
 
         def add_up(stream: Stream) -> None:
             for name, gradient in gradients.items():
@@ -100,19 +100,57 @@ class Replicas:
         work.reduced = self._reduced = self._lane.submit(add_up)
         self._bank ^= 1
 
+    def end_backward(self) -> None:
+        self._reduced()
+        self._being_reduced = {}
+        self.fence()
+
     def fence(self) -> None:
         self._filled()
         self._group.fence()
 
     @staticmethod
     def _move_into(store: ExpertStore, layer: ExpertWeights) -> dict[str, torch.Tensor]:
-        rows = {}
-        for name, parameter in layer.parameters.items():
-            rows[name] = torch.cat(
-                [parameter.data, parameter.new_zeros(store.map.rows.per_rank - len(parameter), *parameter.shape[1:])]
-            )
-        store.add_layer(list(rows.values()))
+        rows = _copy_into(store, layer)
         for name, parameter in layer.parameters.items():
             # Through DLPack the parameter's storage ends before the slots, so no checkpoint can hold a replica.
             parameter.data = torch.utils.dlpack.from_dlpack(rows[name][: len(parameter)])
         return rows
+
+
+class StagedReplicas(Replicas):
+    """For weights that exist only during their layer, as under FSDP. Each pass copies them into a store of one layer."""
+
+    def check_in_place(self, layer: int, weights: ExpertWeights) -> None:
+        """They may be anywhere."""
+
+    @torch.no_grad()
+    def _offer(self, work: Pass) -> int:
+        self.fence()
+        for name, tensor in work.weights.parameters.items():
+            self._rows[0][name][: len(tensor)].copy_(tensor)
+        self.fence()
+        return 0
+
+    @staticmethod
+    def _move_into(store: ExpertStore, layer: ExpertWeights) -> dict[str, torch.Tensor]:
+        return _copy_into(store, layer)
+
+
+def _copy_into(store: ExpertStore, layer: ExpertWeights) -> dict[str, torch.Tensor]:
+    rows = {}
+    for name, tensor in layer.parameters.items():
+        rows[name] = tensor.new_zeros(store.map.rows.per_rank, *tensor.shape[1:])
+        rows[name][: len(tensor)] = tensor.detach()
+    store.add_layer(list(rows.values()))
+    return rows
+
+
+def _gradient(chunks: Sequence[Factors], rows: range, out: torch.Tensor | None = None) -> torch.Tensor:
+    """float32 [rows, ...], summed over the chunks."""
+    for number, (left, right, pairs) in enumerate(chunks):
+        first, last = sum(pairs.loads[: rows.start]), sum(pairs.loads[: rows.stop])
+        ends = pairs.ends[rows.start : rows.stop] - first
+        out = outer_sums(left[first:last], right[first:last], ends, out=out, add=number > 0)
+    assert out is not None
+    return out

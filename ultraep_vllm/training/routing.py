@@ -46,9 +46,11 @@ class TrainingRouter:
         return sources, physical
 
     def _earlier(self, layer: int, counts: torch.Tensor) -> list[torch.Tensor]:
-        for tables in reversed(self._recent[layer]):
-            if torch.equal(tables[0], counts):
-                return tables
+        recent = list(reversed(self._recent[layer]))
+        if recent:  # all are compared at once, so as to wait for the device once
+            matches = (torch.stack([tables[0] for tables in recent]) == counts).flatten(1).all(1).tolist()
+            if True in matches:
+                return recent[matches.index(True)]
         raise RuntimeError(
             f"MoE layer {layer} is recomputed with a routing that none of its last {self._recent[layer].maxlen} "
             "microbatches had. Too many are in flight (raise max_in_flight), or the router is not deterministic"

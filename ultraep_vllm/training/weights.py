@@ -4,23 +4,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch.nn import Parameter
 
 
 @dataclass(frozen=True)
 class ExpertWeights:
     """This rank's experts of one layer, along the first axis. An expert is `down(activation(up(x)))`."""
 
-    up: Parameter  # [experts, inner, hidden]; gate and up together, for a gated expert
-    down: Parameter  # [experts, hidden, width of the activation's result]
+    up: torch.Tensor  # [experts, inner, hidden]; gate and up together, for a gated expert
+    down: torch.Tensor  # [experts, hidden, width of the activation's result]
     activation: Callable[[torch.Tensor], torch.Tensor]
-    up_bias: Parameter | None = None
-    down_bias: Parameter | None = None
+    up_bias: torch.Tensor | None = None
+    down_bias: torch.Tensor | None = None
     transposed: bool = False  # the matrices are [experts, inputs, outputs]
 
     @property
-    def parameters(self) -> dict[str, Parameter]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Parameter)}
+    def parameters(self) -> dict[str, torch.Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
 
 
 def own_experts(experts: int, rank: int, ranks: int) -> slice:

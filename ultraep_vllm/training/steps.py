@@ -1,0 +1,74 @@
+"""Guards around torch's optimizers and `GradScaler`, which do not know that the ranks hold different experts."""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.experimental import implicit_replication
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from ultraep_vllm.patching import wrap
+from ultraep_vllm.training.roll_call import RollCall
+
+_guards = weakref.WeakValueDictionary[int, "StepGuard"]()  # in the order of their making, which all ranks share
+_numbers = itertools.count()
+_during_step = ExitStack()
+
+
+class StepGuard:
+    """While it lives, it covers every optimizer that holds one of `parameters()`. `check` runs before each step."""
+
+    def __init__(
+        self, parameters: Callable[[], Iterable[torch.Tensor]], roll: RollCall, check: Callable[[Optimizer], None]
+    ) -> None:
+        self.parameters, self.roll, self.check = parameters, roll, check
+        _guards[next(_numbers)] = self
+        _install()
+
+
+def held_by(optimizer: Optimizer) -> Iterator[torch.Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+@functools.cache
+def _install() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(lambda *_: _during_step.close())
+    wrap(torch.amp.GradScaler, "_unscale_grads_", _unscale_together)
+
+
+def _guards_of(optimizer: Optimizer) -> list[StepGuard]:
+    held = set(held_by(optimizer))
+    return [guard for guard in _guards.values() if not held.isdisjoint(guard.parameters())]
+
+
+def _before_step(optimizer: Optimizer, *_: object) -> None:
+    _during_step.close()  # the last step may have failed
+    guards = _guards_of(optimizer)
+    for guard in guards:
+        guard.check(optimizer)
+    if guards and any(isinstance(parameter, DTensor) for parameter in held_by(optimizer)):
+        # A GPU's optimizers update many tensors in one call, which FSDP's would refuse to share with the experts.
+        _during_step.enter_context(implicit_replication())
+
+
+def _unscale_together(unscale: Callable[..., Any], scaler: object, optimizer: Optimizer, *args: Any) -> Any:
+    """An overflow in one rank's experts makes every rank skip the step and lower its scale."""
+    if not (guards := _guards_of(optimizer)):
+        return unscale(scaler, optimizer, *args)
+    with implicit_replication():
+        found = unscale(scaler, optimizer, *args)
+    overflow = torch.tensor(float(any(each.item() for each in found.values())))
+    for guard in guards:
+        guard.roll.at("GradScaler's check for an overflow")
+        dist.all_reduce(overflow, dist.ReduceOp.MAX, guard.roll.group)
+    for each in found.values():
+        each.copy_(overflow)
+    return found

@@ -1,0 +1,78 @@
+"""Hugging Face's `Trainer`, for balanced experts."""
+
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as distributed_checkpoint
+import transformers
+from transformers.trainer import SCHEDULER_NAME
+
+from ultraep_vllm.training.convert import parallelize
+from ultraep_vllm.training.model import ParallelModel
+
+_OPTIMIZER_FOLDER = "optimizer"
+
+
+class Trainer(transformers.Trainer):
+    """Takes the same arguments. It calls `parallelize` on the model, unless you have."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.is_fsdp_enabled or self.is_deepspeed_enabled:
+            raise ValueError("drop fsdp and deepspeed from the arguments: call parallelize, and then fully_shard")
+        if self.model_init is not None or self.args.auto_find_batch_size:
+            raise ValueError("drop model_init and auto_find_batch_size: the ranks could not start again together")
+        model: Any = self.model
+        self.parallel: ParallelModel = vars(model).get("_ultraep") or parallelize(model)
+        # So `Trainer` wraps no DDP around the model, and saves it from every rank.
+        self.is_distributed_loading_by_transformers = True
+
+    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        with nullcontext() if self.accelerator.sync_gradients else self.parallel.no_sync():
+            return super().training_step(*args, **kwargs)
+
+    def _sync_replicated_trainable_parameters(self, model: torch.nn.Module) -> None:
+        """`Trainer`'s own would give every rank the first one's experts."""
+
+    def _clip_grad_norm(self, model: torch.nn.Module) -> torch.Tensor:
+        self.accelerator.unscale_gradients()
+        return self.parallel.clip_grad_norm_(self.args.max_grad_norm)
+
+    def _get_grad_norm(self, model: torch.nn.Module, grad_norm: torch.Tensor | None = None) -> torch.Tensor:
+        if grad_norm is not None:
+            return grad_norm
+        self.accelerator.unscale_gradients()
+        return self.parallel.clip_grad_norm_(float("inf"))
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        state = self.parallel.optimizer_state_dict(self._torch_optimizer)
+        distributed_checkpoint.save(state, checkpoint_id=Path(output_dir, _OPTIMIZER_FOLDER))
+        if self.args.should_save and self.lr_scheduler:
+            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None:
+            return
+        if not Path(checkpoint, _OPTIMIZER_FOLDER).is_dir():
+            raise ValueError(
+                f"{checkpoint} has no optimizer that this Trainer saved: load it as a model, and start anew"
+            )
+        state = self.parallel.optimizer_state_dict(self._torch_optimizer)
+        distributed_checkpoint.load(state, checkpoint_id=Path(checkpoint, _OPTIMIZER_FOLDER))
+        self.parallel.load_optimizer_state_dict(self._torch_optimizer, state)
+        if self.lr_scheduler:
+            self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: torch.nn.Module | None = None) -> None:
+        self.parallel.load_pretrained(resume_from_checkpoint)
+
+    def _load_best_model(self) -> None:
+        self._load_from_checkpoint(str(self.state.best_model_checkpoint))
+
+    @property
+    def _torch_optimizer(self) -> torch.optim.Optimizer:
+        wrapper: Any = self.optimizer  # accelerate's
+        optimizer: torch.optim.Optimizer = wrapper.optimizer
+        return optimizer
