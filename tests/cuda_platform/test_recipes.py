@@ -14,7 +14,7 @@ from tests.cuda_platform.recipes import RECIPES
 from tests.support.server import ROOT
 from ultraep_vllm.hardware import GPUS
 from ultraep_vllm.runtime.costs import Costs
-from ultraep_vllm.runtime.tuning import default_min_tokens
+from ultraep_vllm.runtime.tuning import default_min_tokens, reachable_min_tokens
 
 PAGE = ROOT / "docs" / "recipes.md"
 TOKENS = 64
@@ -90,7 +90,8 @@ def on_two_ranks(flags):
 
 def row(recipe, built):
     model = recipe.checkpoint.on(recipe.gpu)
-    least = default_min_tokens(Costs.modelled(model, GPUS[recipe.gpu]), recipe.ranks, model.experts, model.top_k)
+    sizes = Costs.modelled(model, GPUS[recipe.gpu]), recipe.ranks, model.experts, model.top_k
+    least = default_min_tokens(*sizes) if built.moves else reachable_min_tokens(*sizes, built.largest)
     assert least <= built.largest or built.moves, f"nothing would be balanced in {recipe}"
     stock, ours = (name.replace("Experts", "") for name in (built.stock, built.ours))
     cells = [recipe.number, f"{recipe.checkpoint.name}, {recipe.checkpoint.form.removesuffix(' ct')}"]
@@ -106,7 +107,6 @@ def test_every_recipe_starts_and_balances_as_the_docs_say(machines, tmp_path):
         model = recipe.checkpoint.shrunk().write(tmp_path / f"{index}-narrow")
         narrow.append([model, "-ep", *on_two_ranks(recipe.flags).split()])
     built = run_all(machines, build, whole)
-    assert run_all(machines, start, narrow) == [each.ours for each in built]
     for each in built:
         line = f"UltraEP: vLLM would use {each.stock}; the balancer needs {each.ours}."
         assert [text for text in each.log if "would use" in text] == [line] * (each.stock != each.ours)
@@ -115,3 +115,4 @@ def test_every_recipe_starts_and_balances_as_the_docs_say(machines, tmp_path):
     if os.environ.get("ULTRAEP_WRITE_DOCS"):
         PAGE.write_text(page)
     assert page == PAGE.read_text()
+    assert run_all(machines, start, narrow) == [each.ours for each in built]

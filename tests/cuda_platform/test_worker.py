@@ -14,7 +14,7 @@ from tests.cuda_platform.kernels import BALANCED
 from tests.support import gpu
 from tests.support.cuda_platform.models import EXPERTS, LAYERS, TOP_K, tiny_model
 from ultraep_vllm.patching import wrap
-from ultraep_vllm.runtime import graphs
+from ultraep_vllm.runtime import calibration, graphs
 from ultraep_vllm.runtime.balancer import Observer
 
 CAPTURED = 128
@@ -70,6 +70,7 @@ def serve(arguments, environment):
     from tests.support.cuda_platform.engine import Engine
 
     os.environ.update(environment)
+    calibration.line_under = lambda points: (100, 0)  # a window for every prefetch, whatever this machine's speed
     engine, stand_in, calls = Engine(arguments), gpu.installed(), collections.Counter()
     for owner, name in ((Observer, "route"), (stand_in.queue, "replay")):
         wrap(owner, name, lambda call, *args, name=name: calls.update([name]) or call(*args))

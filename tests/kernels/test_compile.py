@@ -9,6 +9,7 @@ import ultraep_kernels
 from tests.support.compile import TARGETS, compile_launches, kernels_in
 from ultraep_kernels import Plan, plan
 from ultraep_kernels.count import Tally, bind_count
+from ultraep_kernels.grouped import outer_sums
 from ultraep_kernels.lookup import bind_lookup, table_width
 from ultraep_kernels.planner import bind_plan
 from ultraep_kernels.reduce import reduce
@@ -36,6 +37,8 @@ def launch():
         bind_reroute(position, tally, *vars(planned).values(), links=links, **triton)(ids, is_padding, ids, True)
     table = torch.zeros(ranks, 4, dtype=torch.int64)
     reduce(planned.slot_expert, table[:, 0].clone(), out=torch.zeros(homes, 2**16), rank=1, **triton)
+    for dtype in (torch.bfloat16, torch.float32):
+        outer_sums(*torch.zeros(2, 8, 2048, dtype=dtype), position[:homes], **triton)
     for flags in (None, table[:, 0].clone()):
         addresses, bank = Addresses(table, table, (2**24,) * 4, homes), Bank(ranks, slots, "cpu", flags)
         bind_stream(addresses, bank, rank=1, layer=3, **triton)(planned.slot_expert, 16, None)

@@ -3,6 +3,7 @@ import pytest
 
 from ultraep_vllm.hardware import GPUS, MODELS
 from ultraep_vllm.runtime.costs import Costs
+from ultraep_vllm.runtime.tuning import reachable_min_tokens
 
 
 @pytest.mark.parametrize(
@@ -31,3 +32,11 @@ def test_deepseek_v3_on_an_h100():
     assert (costs.copy, round(costs.read), round(costs.plan), round(costs.window)) == (1622, 222, 681, 1362)
     assert costs.break_even(0.1, ranks=8, experts=256, top_k=8) == pytest.approx((1622 + 681) * 10, abs=2)
     assert costs.break_even(1, ranks=8, experts=256, top_k=8) == 7112  # the experts still wait for their weights
+
+
+def test_a_threshold_comes_into_reach_only_where_the_most_uneven_routing_would_gain():
+    def least(largest, read=0, top_k=1):
+        return reachable_min_tokens(Costs(copy=700, read=read), ranks=8, experts=16, top_k=top_k, largest=largest)
+
+    assert [least(8192), least(4096), least(1000), least(700)] == [5600, 2048, 800, 5600]
+    assert [least(4096, read=300), least(600, top_k=8)] == [5600, 700]

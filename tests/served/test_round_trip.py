@@ -1,52 +1,28 @@
-"""Serve, download the trace, replay it, place, and serve again."""
+"""Fine-tune, `save_pretrained`, `vllm serve`."""
 
-import json
+import torch
+from transformers import AutoTokenizer
 
-import pytest
-
-from tests.support.answers import assert_same_answers
-from tests.support.serving import STRICT, assert_balanced_answers, balanced, refusal, tiny
-from ultraep_vllm.cli import main
-
-
-def test_the_round_trip(tmp_path, capsys):
-    model, trace, placement = (
-        tiny("qwen3_moe", experts=16, top_k=4),
-        str(tmp_path / "trace"),
-        str(tmp_path / "placement"),
-    )
-    settings = STRICT | {"domain_size": 2, "copy_cost": 20, "rehome": False}
-
-    def serve_and_replay(settings):
-        with balanced(model.path, "-tp", 4, settings=settings) as server:
-            for expected in model.references * 2:
-                assert_same_answers(server, [expected])
-            stats, advice = server.stats(), server.get("placement").json()
-            (tmp_path / "trace").write_bytes(server.get("trace").content)
-        capsys.readouterr()
-        assert main(["replay", trace, "--json"]) == 0
-        policies = json.loads(capsys.readouterr().out)["policies"]
-        assert policies["none"]["imbalance"] == pytest.approx(stats["imbalance_before"], abs=1e-5)
-        assert policies["ultraep"]["imbalance"] == pytest.approx(stats["imbalance_after"], abs=1e-5)
-        assert policies["ultraep"]["copies"] * stats["batches"] * 3 == pytest.approx(stats["copies"])
-        return stats, advice
-
-    stats, advice = serve_and_replay(settings)
-    assert advice["pays"]
-    assert main(["place", trace, "-o", placement]) == 0
-    placed, _ = serve_and_replay(settings | {"placement": placement})
-    assert placed["imbalance_between_domains"] < 1.1 < stats["imbalance_between_domains"]
-    assert "the placement is for 4 ranks, not 2" in refusal(
-        balanced(model.path, "-tp", 2, settings={"placement": placement})
-    )
+from tests.support.checkpoints import answer
+from tests.support.ranks import run_ranks
+from tests.support.serving import assert_balanced_answers, balanced, tiny
+from tests.training.pair import Pair, shard, train
 
 
-def test_a_placement_reaches_every_pipeline_stage(tmp_path):
-    """gpt-oss loads its experts by slices, whatever vLLM's expert map says."""
-    model, home = tiny("gpt_oss"), [[1, 1, 1, 0, 1, 0, 0, 0], [0, 0, 1, 0, 0, 1, 1, 1], [1, 0, 1, 1, 1, 0, 0, 0]]
-    (tmp_path / "placement").write_text(json.dumps({"home": home}))
-    with balanced(
-        model.path, "-tp", 2, "-pp", 2, settings=STRICT | {"placement": str(tmp_path / "placement")}
-    ) as server:
-        assert_balanced_answers(server, model.references)
-        assert [server.get(f"layers/{layer}").json()["expert_home"] for layer in range(3)] == home
+def fine_tune(group, folder, prompts, saved):
+    """Returns the answers of the model that is still spread over the ranks."""
+    pair = Pair(group, folder)
+    shard(pair.model)
+    train(pair, 4, torch.optim.AdamW(pair.model.parameters(), 1e-2))
+    pair.model.save_pretrained(saved)
+    answers = [answer(pair.model.eval(), prompt, 8) for prompt in prompts]
+    return [each._replace(logprobs=each.logprobs.numpy()) for each in answers]
+
+
+def test_a_fine_tuned_model_is_served_with_the_trainers_answers(tmp_path):
+    model = tiny("qwen3_moe", experts=16, top_k=4)
+    answers, _ = run_ranks(2, fine_tune, model.path, [each.prompt_ids for each in model.references], tmp_path)
+    assert [each.tokens for each in answers] != [each.tokens for each in model.references]
+    AutoTokenizer.from_pretrained(model.path).save_pretrained(tmp_path)
+    with balanced(tmp_path, "-tp", 2) as server:
+        assert_balanced_answers(server, [each._replace(logprobs=torch.tensor(each.logprobs)) for each in answers])

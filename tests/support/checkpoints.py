@@ -91,13 +91,13 @@ def reference(model, prompts, new_tokens=8) -> list[Reference]:
     tokenizer = AutoTokenizer.from_pretrained(model)
     network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
     return [
-        _answer(network, tokenizer.encode(prompt) if isinstance(prompt, str) else list(prompt), new_tokens)
+        answer(network, tokenizer.encode(prompt) if isinstance(prompt, str) else list(prompt), new_tokens)
         for prompt in prompts
     ]
 
 
 @torch.no_grad()
-def _answer(network, prompt_ids, new_tokens):
+def answer(network, prompt_ids, new_tokens):
     prompt = torch.tensor([prompt_ids])
     prompt_logprobs = network(prompt).logits[0, :-1].log_softmax(-1).gather(1, prompt[0, 1:, None])[:, 0].tolist()
     generated = network.generate(

@@ -1,11 +1,12 @@
 """Run a function on several ranks, each a real process."""
 
-import faulthandler
+import contextlib
 import multiprocessing
 import os
 import tempfile
 import traceback
 from datetime import timedelta
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 
 import torch
@@ -15,7 +16,18 @@ from tests.support import gpu
 from ultraep_vllm.runtime.group import Group
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "ultraep_vllm.runtime.start", "tests.support.gpu"])
+_PRELOADED = ["torch", "ultraep_vllm.runtime.start", "tests.support.gpu"]
+_CONTEXT.set_forkserver_preload(_PRELOADED)
+
+
+@contextlib.contextmanager
+def preloading(*modules):
+    """In this block, ranks start with these modules imported too."""
+    forkserver._forkserver._stop()
+    _CONTEXT.set_forkserver_preload([*_PRELOADED, *modules])
+    yield
+    forkserver._forkserver._stop()
+    _CONTEXT.set_forkserver_preload(_PRELOADED)
 
 
 def run_ranks(ranks, function, *args, timeout=240, needed=None, triton=None):
@@ -52,7 +64,6 @@ def run_ranks(ranks, function, *args, timeout=240, needed=None, triton=None):
 
 def _rank(rank, ranks, folder, sender, function, args, triton):
     try:
-        faulthandler.enable()
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         torch.set_num_threads(1)
         device = torch.device("cpu")

@@ -17,14 +17,15 @@ from ultraep_vllm.training import BalancedExperts, ExpertWeights, own_experts, r
 EXPERTS, HIDDEN, LAYERS = 8, 48, 3
 
 
-def build(group):
+def build(group, hidden=HIDDEN, **options):
     torch.manual_seed(0)
     whole = [
-        [Parameter(torch.randn(EXPERTS, HIDDEN, HIDDEN).to(group.device) / 7) for _ in range(2)] for _ in range(LAYERS)
+        [Parameter(torch.randn(EXPERTS, hidden, hidden).to(group.device) / hidden**0.5) for _ in range(2)]
+        for _ in range(LAYERS)
     ]
     own = own_experts(EXPERTS, group.rank, group.size)
     layers = [ExpertWeights(Parameter(up.data[own]), Parameter(down.data[own]), torch.tanh) for up, down in whole]
-    return whole, own, BalancedExperts(layers, experts=EXPERTS, top_k=2, copy_cost=1)
+    return whole, own, BalancedExperts(layers, experts=EXPERTS, top_k=2, copy_cost=1, **options)
 
 
 def forward(experts, x, weights, ids):
@@ -40,7 +41,9 @@ def compare(group, whole, own, balanced, tokens, seed, run=forward, tolerance=1e
         return torch.einsum("tkoi,tki,tk->to", down, inner, weights * (ids >= 0))
 
     torch.manual_seed(seed)
-    x, weights = (torch.randn(sum(tokens), width).to(group.device).requires_grad_() for width in (HIDDEN, 2))
+    x, weights = (
+        torch.randn(sum(tokens), width).to(group.device).requires_grad_() for width in (balanced.shape.hidden, 2)
+    )
     ids = (
         torch.stack([skewed_ids(seed + layer, sum(tokens), EXPERTS) for layer in range(LAYERS)]).long().to(group.device)
     )
@@ -58,7 +61,7 @@ def compare(group, whole, own, balanced, tokens, seed, run=forward, tolerance=1e
     found = output, *torch.autograd.grad(output.square().sum(), [*inputs, *parameters])
     wanted = expected[mine], x_gradient[mine], weights_gradient[mine], *(each[own] / group.size for each in gradients)
     for ours, theirs in zip(found, wanted, strict=True):
-        assert (ours - theirs).norm() <= tolerance * theirs.norm()
+        assert (ours - theirs).norm() <= tolerance * theirs.norm(), (ours - theirs).norm() / theirs.norm()
 
 
 def in_bfloat16(*arguments):
@@ -74,6 +77,12 @@ def microbatches(group):
             group, *setup, tokens[: group.size], seed, lambda *args: checkpoint(forward, *args, use_reentrant=False)
         )
     compare(group, *setup, (90, 20, 0, 41)[: group.size], 0, in_bfloat16, tolerance=0.03)
+    setup[2].chunks = 3
+    compare(group, *setup, (90, 2, 0, 41)[: group.size], 0)
+    compare(
+        group, *setup, (90, 2, 0, 41)[: group.size], 1, lambda *args: checkpoint(forward, *args, use_reentrant=False)
+    )
+    compare(group, *build(group, hidden=13), (9, 20, 0, 4)[: group.size], 0)  # too narrow for torch's grouped product
     assert setup[2].recorder.report(None).totals.borrowed.sum(1).min() > 0
 
 

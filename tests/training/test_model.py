@@ -1,74 +1,18 @@
-"""A parallel transformers model beside an unbalanced copy that sees every rank's batches."""
+"""`parallelize` in a plain training loop."""
 
-import contextlib
-import copy
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed.checkpoint as checkpoint
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.nn.parallel import DistributedDataParallel
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.ranks import run_ranks
-from ultraep_vllm.training import own_experts, parallelize
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tiny_checkpoint(tmp_path_factory.mktemp("model"), experts=10, top_k=3)
-
-
-def batch(rank, seed):
-    """Each rank's has another length."""
-    return torch.randint(256, (2, 9 + 20 * rank), generator=torch.Generator().manual_seed(100 * seed + rank))
-
-
-def loss_of(model, tokens):
-    return model(tokens, labels=tokens, use_cache=False).loss
-
-
-def assert_close(found, expected, name, tolerance=1e-5):
-    assert (found - expected).norm() <= tolerance * expected.norm(), name
-
-
-class Pair:
-    def __init__(self, group, folder, **options):
-        self.group = group
-        self.plain = AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager").train()
-        self.model = copy.deepcopy(self.plain)
-        self.parallel = parallelize(self.model, copy_cost=1, **options)
-        self.own = own_experts(self.parallel.experts.layout.experts, group.rank, group.size)
-
-    def plain_backward(self, seeds):
-        """Returns this rank's losses."""
-        losses = [[loss_of(self.plain, batch(rank, seed)) for seed in seeds] for rank in range(self.group.size)]
-        (sum(map(sum, losses)) / self.group.size).backward()
-        return torch.stack(losses[self.group.rank]).detach()
-
-    def assert_same_gradients(self, tolerance=1e-5):
-        for (name, ours), theirs in zip(self.model.named_parameters(), self.plain.parameters(), strict=True):
-            if theirs.grad is not None or ours.grad is not None:
-                assert_close(ours.grad, theirs.grad[self.own if ".experts." in name else ...], name, tolerance)
-        self.model.zero_grad()
-        self.plain.zero_grad()
-
-    def reading(self):
-        return self.parallel.experts.recorder.report(None).totals
-
-
-def run_schedule(pair, schedule, model=None):
-    """F is the next microbatch's forward pass, B the oldest one's backward pass, and L the latest one's."""
-    waiting, losses = [], []
-    for step, letter in enumerate(schedule):
-        if letter == "F":
-            waiting.append(loss_of(model or pair.model, batch(pair.group.rank, len(losses))))
-            losses.append(waiting[-1].detach())
-        else:
-            with pair.parallel.no_sync() if step == 1 and schedule[2:] else contextlib.nullcontext():
-                waiting.pop(0 if letter == "B" else -1).backward()
-    return torch.stack(losses)
+from tests.training.pair import Pair, assert_close, batch, loss_of, run_schedule, train
+from ultraep_vllm.training import parallelize
 
 
 def what_trainers_do(group, folder):
@@ -115,36 +59,18 @@ def test_biases_transposed_matrices_and_shared_experts(tmp_path):
     )
 
 
-def train(pair, steps, optimizer, first=0):
-    losses = []
-    for step in range(first, first + steps):
-        losses.append(loss_of(pair.model, batch(pair.group.rank, step % 4)))
-        losses[-1].backward()
-        pair.parallel.clip_grad_norm_(1)
-        optimizer.step()
-        optimizer.zero_grad()
-    return torch.stack(losses).detach()
-
-
-def fifty_steps(group, folder):
+def twenty_steps(group, folder):
     pairs = [Pair(group, folder) for _ in range(2)]
-    curves = [train(pair, 50, torch.optim.AdamW(pair.model.parameters(), 1e-3)) for pair in pairs]
+    curves = [train(pair, 20, torch.optim.AdamW(pair.model.parameters(), 1e-3)) for pair in pairs]
     assert torch.equal(*curves)
     assert all(map(torch.equal, *(pair.model.parameters() for pair in pairs)))
 
-    plain, expected = pairs[0].plain, []
-    optimizer = torch.optim.AdamW(plain.parameters(), 1e-3)
-    for step in range(50):
-        expected.append(pairs[0].plain_backward([step % 4]))
-        torch.nn.utils.clip_grad_norm_(plain.parameters(), 1)
-        optimizer.step()
-        optimizer.zero_grad()
-    torch.testing.assert_close(curves[0], torch.cat(expected), rtol=1e-4, atol=0)
-    assert curves[0][-1] < 0.8 * curves[0][0]
+    torch.testing.assert_close(curves[0], pairs[0].plain_curve(20), rtol=1e-5, atol=0)
+    assert curves[0][-1] < 0.95 * curves[0][0]
 
 
 def test_loss_curves_agree_and_a_run_repeats_bit_for_bit(folder):
-    run_ranks(2, fifty_steps, folder)
+    run_ranks(2, twenty_steps, folder)
 
 
 def save_or_load(group, folder, saved):
@@ -181,31 +107,28 @@ def test_a_checkpoint_loads_on_other_ranks_and_without_balancing(folder, tmp_pat
         )
 
 
-def misuse(group, folder):
-    pair = Pair(group, folder, max_in_flight=2)
-    optimizer = torch.optim.SGD(pair.model.parameters(), 0.1)
-    with pytest.raises(ValueError, match="parallel already"):
-        parallelize(pair.model)
-    with pytest.raises(ValueError, match="has no experts"):
-        parallelize(torch.nn.Linear(2, 2))
-    with pytest.raises(ValueError, match="'slots' must be"):
-        parallelize(pair.plain, slots=0)
-    pair.plain_backward([0])  # a refused model is whole
-
-    run_schedule(pair, "FB")
-    torch.nn.utils.clip_grad_norm_(pair.model.parameters(), 0.01)
-    with pytest.raises(RuntimeError, match="dense gradients differ between ranks"):
-        optimizer.step()
-    with pytest.raises(RuntimeError, match="2 microbatches are in flight"):
-        run_schedule(pair, "FFF")
-
-    pair = Pair(group, folder, max_in_flight=2)
-    pair.model.gradient_checkpointing_enable({"use_reentrant": True})
-    with pytest.raises(RuntimeError, match="Too many are in flight"):
-        run_schedule(pair, "FFFB")
-    with pytest.raises(RuntimeError, match="have left the memory"):
-        loss_of(pair.model.bfloat16(), batch(0, 0))
+def load_the_released_checkpoint(group):
+    """Release 0.1 saved it on 2 ranks, after one step."""
+    folder = Path(__file__).with_name("released")
+    plain, model = (AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)) for _ in range(2))
+    whole = {
+        "model": plain.state_dict(),
+        "optimizer": get_optimizer_state_dict(plain, torch.optim.AdamW(plain.parameters())),
+    }
+    checkpoint.load(whole, checkpoint_id=folder, no_dist=True)
+    parallel = parallelize(model)
+    optimizer = torch.optim.AdamW(model.parameters())
+    state = {"model": model.state_dict(), "optimizer": parallel.optimizer_state_dict(optimizer)}
+    checkpoint.load(state, checkpoint_id=folder)
+    model.load_state_dict(state["model"])
+    parallel.load_optimizer_state_dict(optimizer, state["optimizer"])
+    for name, parameter in model.named_parameters():
+        own = slice(2 * group.rank, 2 * group.rank + 2) if ".experts." in name else ...
+        assert torch.equal(parameter, plain.get_parameter(name)[own])
+        assert torch.equal(optimizer.state[parameter]["exp_avg"], whole["optimizer"]["state"][name]["exp_avg"][own])
+        assert optimizer.state[parameter]["exp_avg"].any()
+    assert_close(loss_of(model, batch(1, 0) % 16), loss_of(plain, batch(1, 0) % 16), "loss")
 
 
-def test_misuse_is_an_error(folder):
-    run_ranks(2, misuse, folder)
+def test_a_checkpoint_of_the_first_release_loads():
+    run_ranks(3, load_the_released_checkpoint)

@@ -11,11 +11,13 @@ from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.platforms import current_platform
 from vllm.v1.worker.ubatching import dbo_current_ubatch_id
 
+from ultraep_vllm.executor.batch import batch_limits
 from ultraep_vllm.executor.layer import BalancedLayer
 from ultraep_vllm.executor.seams import SEAMS
 from ultraep_vllm.runtime.balancer import Observer
 from ultraep_vllm.runtime.calibration import Gaps, adopt, calibrate_plan, calibrate_window
 from ultraep_vllm.runtime.group import Group
+from ultraep_vllm.runtime.tuning import reachable_min_tokens
 
 _MOST_CPU_TOKENS = 128  # about a second's work, in a small model
 
@@ -28,6 +30,14 @@ def measure_plan(config: VllmConfig, layer: BalancedLayer, banks: Sequence[Obser
     weights = torch.zeros(tokens, moe.experts_per_token, dtype=torch.float32, device=group.device)
     is_captured = _graph_mode(config, tokens) != CUDAGraphMode.NONE
     calibrate_plan(banks, group, lambda ids: layer.plan_only(ids, weights[: len(ids)]), tokens, is_captured=is_captured)
+
+
+def bring_in_reach(config: VllmConfig, banks: Sequence[Observer]) -> None:
+    """Lower a `min_tokens` that no batch would reach. The cost model still chooses each batch's route."""
+    recorder, (_, largest) = banks[0].router.recorder, batch_limits(config)
+    tuning, experts = recorder.tuning, recorder.map
+    least = reachable_min_tokens(tuning.costs, experts.rows.ranks, experts.experts, tuning.top_k, largest)
+    adopt(banks, replace(tuning, min_tokens=least))
 
 
 def measure_window(runner: Any, layers: Sequence[BalancedLayer], banks: Sequence[Observer], group: Group) -> None:

@@ -84,7 +84,7 @@ class WorkerBalancer:
         vllm_config, config, loading = self._worker.vllm_config, self._choice.config, self.loading
         loading.check_every_layer_is_hooked(self._worker.get_model())
         loading.check_weights_are_still_shared()
-        max_tokens, largest_batch = batch_limits(vllm_config)
+        max_tokens, _ = batch_limits(vllm_config)
         if self._choice.mode == "observe":
             shape = self._measured_shape()
             self.banks = start_observers(loading.map, self._group, shape, config, max_tokens, loading.domain_size)
@@ -102,25 +102,27 @@ class WorkerBalancer:
             calibration.measure_plan(vllm_config, loading.layers[0], self.banks, self._group)
         name = str(vllm_config.model_config.served_model_name)
         numbers = [extract_layer_index(layer.layer_name) for layer in loading.layers]
-        self._setup = setup = self._recorder.setup(name, self._choice.mode, shape, numbers, config.overridden)
-        if self._group.rank == 0:
+        self._setup = self._recorder.setup(name, self._choice.mode, shape, numbers, config.overridden)
+
+    def _announce(self) -> None:
+        setup, (_, largest_batch) = self._setup, batch_limits(self._worker.vllm_config)
+        logger.info(
+            f"UltraEP self-check passed. Mode {setup.mode}: {len(self.loading.layers)} MoE layers, {setup.ranks} ranks "
+            f"in domains of {self.loading.domain_size}, {setup.slots} slots a rank, copy cost {setup.copy_cost}, "
+            f"batches of {setup.min_tokens} tokens or more are planned"
+            + ("." if setup.always_plans else " where that pays.")
+        )
+        if setup.min_tokens > largest_batch and self.mover.name != "none":
             logger.info(
-                f"UltraEP self-check passed. Mode {setup.mode}: {len(numbers)} MoE layers, {setup.ranks} ranks in "
-                f"domains of {loading.domain_size}, {setup.slots} slots a rank, copy cost {setup.copy_cost}, "
-                f"batches of {setup.min_tokens} tokens or more are planned"
-                + ("." if setup.always_plans else " where that pays.")
+                "UltraEP balances by moving experts alone: plans pay from %d tokens, and a batch has at most %d.",
+                *(setup.min_tokens, largest_batch),
             )
-            if setup.min_tokens > largest_batch and self.mover.name != "none":
-                logger.info(
-                    "UltraEP balances by moving experts alone: plans pay from %d tokens, and a batch has at most %d.",
-                    *(setup.min_tokens, largest_batch),
-                )
-            elif setup.min_tokens > largest_batch:
-                logger.warning(
-                    "UltraEP will plan no batch: on this machine that pays from %d tokens, and a batch has at most %d. "
-                    "Raise --max-num-batched-tokens, or set 'min_tokens' in --moe-balancer-config.",
-                    *(setup.min_tokens, largest_batch),
-                )
+        elif setup.min_tokens > largest_batch:
+            logger.warning(
+                "UltraEP will plan no batch: on this machine that pays from %d tokens, and a batch has at most %d. "
+                "Raise --max-num-batched-tokens, or set 'min_tokens' in --moe-balancer-config.",
+                *(setup.min_tokens, largest_batch),
+            )
 
     def _measured_shape(self) -> ExpertShape:
         """The shape of the layer with the most work, and its kernel's time unless the settings make that needless."""
@@ -147,9 +149,14 @@ class WorkerBalancer:
         self.mover.warm_up()
         self._setup = replace(self._setup, mover=self.mover.name)
         if self._choice.config.copy_cost is None:  # before the graphs are captured, as each keeps its route
+            if self.mover.name == "none" and self._choice.config.min_tokens is None:
+                calibration.bring_in_reach(self._worker.vllm_config, self.banks)
+                self._setup = replace(self._setup, min_tokens=self._recorder.tuning.min_tokens)
             calibration.measure_window(self._worker.model_runner, self.loading.layers, self.banks, self._group)
             costs = self._recorder.tuning.costs
             self._setup = replace(self._setup, window=costs.window, window_per_load=costs.window_per_load)
+        if self._group.rank == 0:
+            self._announce()
         result = warm_up()
         for balancer in self.banks:
             balancer.router.forget()

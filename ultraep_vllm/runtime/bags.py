@@ -16,7 +16,7 @@ class Bags:
         return rows.index_select(0, self.index)
 
     def collect(self, copies: torch.Tensor) -> torch.Tensor:
-        """Each row's copies, added in float32 in their order. Unlike a GPU's atomic scatter, that repeats bit for bit."""
+        """Each row's copies, added in float32 in their order. A GPU's atomic scatter has no fixed order."""
         if not len(copies):
             return copies.new_zeros(self.size, copies.shape[1])
         order, starts = self._by_row

@@ -58,6 +58,15 @@ def default_min_tokens(costs: Costs, ranks: int, experts: int, top_k: int) -> in
     return max(MIN_TOKENS_FLOOR, costs.break_even(1, ranks, experts, top_k))
 
 
+def reachable_min_tokens(costs: Costs, ranks: int, experts: int, top_k: int, largest: int) -> int:
+    """For ranks that nothing else would balance. Their largest batches count, if the most uneven routing would gain."""
+    usual, most_uneven = default_min_tokens(costs, ranks, experts, top_k), min(ranks, experts / top_k)
+    if usual <= largest or most_uneven <= 2:
+        return usual
+    least = max(MIN_TOKENS_FLOOR, largest // 2, costs.break_even(most_uneven - 1, ranks, experts, top_k))
+    return least if least <= largest else usual
+
+
 def tune(store: ExpertStore, shape: ExpertShape, config: BalancerConfig) -> Tuning:
     """A plan's time is left at 0 and the window is assumed, until `calibration.py` measures them."""
     group, overlap = store.group, 1.0

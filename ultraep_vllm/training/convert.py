@@ -62,7 +62,7 @@ def parallelize(
 
 @contract()
 def replicate(module: Module) -> Module:
-    """`fully_shard` passes over a module that an API of this name has claimed. It would mix different ranks' experts."""
+    """`fully_shard` passes over a module that an API of this name has claimed. It would mix the ranks' experts."""
     return module
 
 

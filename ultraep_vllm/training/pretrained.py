@@ -37,6 +37,7 @@ def load(model: Any, name: str | PathLike[str], ranks: Ranks, options: dict[str,
         _set(model, path, loaded.get_buffer(unwrapped(path)).to(ranks.device))
     if model.can_generate():
         model.generation_config = loaded.generation_config
+    loaded.to("meta")  # or, until the next collection, it would keep each layer's experts while they move
 
 
 def save(model: Any, ranks: Ranks, save_directory: str | PathLike[str], *args: Any, **options: Any) -> None:
@@ -54,7 +55,7 @@ def save(model: Any, ranks: Ranks, save_directory: str | PathLike[str], *args: A
 
 
 def _sharded_like(model: Any, state: dict[str, torch.Tensor]) -> Any:
-    """The model's class, but with `state`'s shards. transformers reads only a rank's own part of a sharded parameter."""
+    """The model's class, with `state`'s shards. transformers reads only a rank's own part of a sharded parameter."""
     plain = next(each for each in type(model).__mro__ if not issubclass(each, FSDPModule))
 
     def build(self: Module, *args: Any, **kwargs: Any) -> None:

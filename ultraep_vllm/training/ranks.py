@@ -38,8 +38,8 @@ class Ranks:
 def _expert_axis(mesh: DeviceMesh, device: torch.device) -> int:
     if mesh.ndim > 2 or mesh.size() != dist.get_world_size():
         raise ValueError(
-            f"the mesh must hold all {dist.get_world_size()} ranks, as (groups, ranks in a group), got {tuple(mesh.shape)}"
-            ". With pipeline or tensor parallelism, use BalancedExperts or torchtitan"
+            f"the mesh must hold all {dist.get_world_size()} ranks, as (groups, ranks in a group), got "
+            f"{tuple(mesh.shape)}. With pipeline or tensor parallelism, use BalancedExperts or torchtitan"
         )
     if mesh.device_type != device.type:
         raise ValueError(f"the mesh is of {mesh.device_type}, but the model is on {device}: move the model first")

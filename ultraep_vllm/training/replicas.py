@@ -119,7 +119,7 @@ class Replicas:
 
 
 class StagedReplicas(Replicas):
-    """For weights that exist only during their layer, as under FSDP. Each pass copies them into a store of one layer."""
+    """For weights that exist only during their layer, as under FSDP. Each pass copies them into the store."""
 
     def check_in_place(self, layer: int, weights: ExpertWeights) -> None:
         """They may be anywhere."""
