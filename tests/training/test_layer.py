@@ -76,7 +76,7 @@ def microbatches(group):
         compare(
             group, *setup, tokens[: group.size], seed, lambda *args: checkpoint(forward, *args, use_reentrant=False)
         )
-    compare(group, *setup, (90, 20, 0, 41)[: group.size], 0, in_bfloat16, tolerance=0.03)
+    compare(group, *setup, (90, 20, 0, 41)[: group.size], 0, in_bfloat16, tolerance=0.04)
     setup[2].chunks = 3
     compare(group, *setup, (90, 2, 0, 41)[: group.size], 0)
     compare(

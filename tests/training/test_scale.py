@@ -1,5 +1,6 @@
 """FSDP2, a device mesh, and loading from the meta device."""
 
+import ctypes
 import threading
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,6 +16,8 @@ from tests.support.checkpoints import tiny_checkpoint
 from tests.support.ranks import run_ranks
 from tests.training.pair import Pair, assert_close, batch, loss_of, run_schedule, shard, train
 from ultraep_vllm.training import parallelize
+
+MMAP_THRESHOLD = -3  # glibc's number for it
 
 
 def on_meta(folder):
@@ -106,23 +109,23 @@ def test_other_families_load_from_the_meta_device_and_save_what_they_loaded(tmp_
 
 
 def own_bytes():
-    """Without the checkpoint's pages, which are the host's cache of a file."""
-    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-    return sum(1024 * int(status[kind].split()[0]) for kind in ("RssAnon", "RssShmem"))
+    """Shared pages count once over the ranks. The checkpoint's own, which are the host's cache of a file, do not."""
+    _, *lines = Path("/proc/self/smaps_rollup").read_text().splitlines()
+    return sum(1024 * int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon", "Pss_Shmem")))
 
 
 def peak_of_loading(group, small, large):
+    ctypes.CDLL(None).mallopt(MMAP_THRESHOLD, 2**17)  # freed tensors then leave at once, as a real model's large ones do
     parallelize(on_meta(small)).load_pretrained(small)  # imports, and compiled kernels
     readings, done = [own_bytes()], threading.Event()
 
     def watch():
-        while not done.wait(0.002):
+        while not done.wait(0.02):
             readings.append(own_bytes())
 
     threading.Thread(target=watch, daemon=True).start()
     parallelize(on_meta(large), slots=1).load_pretrained(large)
     done.set()
-    print([(r - readings[0]) >> 20 for r in readings[:: len(readings) // 60 + 1]])
     return max(readings) - readings[0]
 
 
@@ -132,4 +135,4 @@ def test_a_ranks_peak_memory_while_loading_stays_near_its_share(tmp_path):
     share = (large / "model.safetensors").stat().st_size / 4
     peaks = run_ranks(4, peak_of_loading, small, large)
     print(f"peaks over a rank's share of {share / 2**20:.0f} MiB: {[round(peak / share, 2) for peak in peaks]}")
-    assert 0.9 * share < min(peaks) <= max(peaks) < 1.6 * share
+    assert 0.9 * share < min(peaks) <= max(peaks) < 1.4 * share

@@ -44,15 +44,13 @@ def operators_of_a_layer(group, experts):
     ids, weights = skewed_ids(0, 400, experts // 2), torch.rand(400, 2, requires_grad=True)
     balanced(0, x, ids, weights)
     balanced.roll.at = lambda point: None  # its tensors are the host's
-    with (
-        Operators() as forward,
-        mock.patch.object(torch.Tensor, "tolist", autospec=True, side_effect=torch.Tensor.tolist) as read,
-    ):
+    lists, to_list = [], torch.Tensor.tolist  # which is no operator
+    with Operators() as forward, mock.patch.object(torch.Tensor, "tolist", lambda each: lists.append(0) or to_list(each)):
         output = balanced(0, x, ids, weights)
     with Operators() as backward:
         output.sum().backward()
     assert balanced.recorder.report(None).totals.borrowed.sum() > 0
-    return forward.seen + collections.Counter(tolist=read.call_count), backward.seen
+    return forward.seen + collections.Counter(tolist=len(lists)), backward.seen
 
 
 def few_and_many_experts(group):

@@ -8,13 +8,23 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.distributed import pipelining
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 from tests.support.ranks import run_ranks
+from ultraep_vllm.patching import wrap
 
 TOKENS, VOCABULARY, STEPS = 48, 64, 20
 OVERRIDE = "ultraep_vllm.training.titan.balanced", {"copy_cost": 1}
+
+
+def bridge_to_older_torch():
+    """torchtitan is made for torch 2.15, and vLLM needs 2.14. None of these three is used here."""
+    if torch.__version__ < "2.15":
+        pipelining.analyze_pipeline_activation_liveness = pipelining.PipelineStageInfo = object
+        wrap(MixedPrecisionPolicy, "__init__", lambda init, *args, param_dtype_override_fn=None, **kwargs: init(*args, **kwargs))
 
 
 def model_config(parallelism):
@@ -39,7 +49,7 @@ def model_config(parallelism):
     layers, moe = flavors._build_qwen3_moe_layers, flavors.make_moe_config
     with (
         mock.patch.object(flavors, "_build_qwen3_moe_layers", lambda **sizes: layers(**sizes | small)),
-        mock.patch.object(flavors, "get_attention_config", lambda backend: PlainAttention.Config()),
+        mock.patch.object(flavors, "get_attention_config", return_value=PlainAttention.Config()),
         # One process would take that loss over both ranks' tokens together.
         mock.patch.object(flavors, "make_moe_config", lambda **parts: moe(**parts | {"aux_loss_coeff": None})),
     ):
@@ -48,6 +58,7 @@ def model_config(parallelism):
 
 def losses(group, weights, overrides, dtype="float32", steps=STEPS):
     """Each step's loss on each of two batches. `weights` is a file, which one process writes."""
+    bridge_to_older_torch()
     from torchtitan.config.configs import TrainingConfig
     from torchtitan.config.override import OverrideConfig, apply_overrides
     from torchtitan.config.parallelism import ParallelismConfig

@@ -1,6 +1,7 @@
 """Hugging Face's `Trainer`, for balanced experts."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,15 @@ class Trainer(transformers.Trainer):
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         with nullcontext() if self.accelerator.sync_gradients else self.parallel.no_sync():
             return super().training_step(*args, **kwargs)
+
+    def _move_model_to_device(self, model: torch.nn.Module, device: torch.device) -> None:
+        if "_ultraep" not in vars(model):  # or the experts could leave the memory that the ranks share
+            super()._move_model_to_device(model, device)
+
+    @contextmanager
+    def _defer_fsdp_gradient_reduction(self) -> Iterator[None]:
+        """FSDP reduces after each microbatch, which keeps its gradients sharded."""
+        yield
 
     def _sync_replicated_trainable_parameters(self, model: torch.nn.Module) -> None:
         """`Trainer`'s own would give every rank the first one's experts."""
