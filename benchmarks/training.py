@@ -51,24 +51,32 @@ def step(experts: BalancedExperts, optimizer: torch.optim.Optimizer, x: torch.Te
     return float(most[0]), int(most[1])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=2)
-    parser.add_argument("--tokens", type=int, default=1024, help="on each rank, up to 8,192")
-    parser.add_argument("--rounds", type=int, default=15)
-    args = parser.parse_args()
+def start() -> torch.device:
     device = torch.device("cpu")
     if torch.cuda.is_available():
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
     dist.init_process_group(dist.get_default_backend_for_device(device))
+    return device
+
+
+def build(device: torch.device, layers: int, *, balance: bool = True) -> tuple[BalancedExperts, torch.optim.Optimizer]:
     own = len(range(EXPERTS)[own_experts(EXPERTS, dist.get_rank(), dist.get_world_size())])
 
     def matrices(outputs: int, inputs: int) -> Parameter:
         return Parameter(torch.randn(own, outputs, inputs, device=device) / inputs**0.5)
 
-    layers = [ExpertWeights(matrices(2 * INNER, HIDDEN), matrices(HIDDEN, INNER), swiglu) for _ in range(args.layers)]
-    experts = BalancedExperts(layers, experts=EXPERTS, top_k=TOP_K)
-    optimizer = torch.optim.SGD([each for layer in layers for each in layer.parameters.values()], lr=1e-3)
+    weights = [ExpertWeights(matrices(2 * INNER, HIDDEN), matrices(HIDDEN, INNER), swiglu) for _ in range(layers)]
+    experts = BalancedExperts(weights, experts=EXPERTS, top_k=TOP_K, balance=balance)
+    return experts, torch.optim.SGD([each for layer in weights for each in layer.parameters.values()], lr=1e-3)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--tokens", type=int, default=1024, help="on each rank, up to 8,192")
+    parser.add_argument("--rounds", type=int, default=15)
+    args, device = parser.parse_args(), start()
+    experts, optimizer = build(device, args.layers)
     x, order = torch.randn(args.tokens, HIDDEN, device=device), random.Random(0)
     runs: dict[str, list[tuple[float, int]]] = {name: [] for name in CASES}
     for _ in range(args.rounds + 1):

@@ -121,7 +121,7 @@ RECIPES = [
     Recipe(9, _NEMOTRON, "b200", "-tp 8"),
     Recipe(10, _QWEN, "b200", "-tp 8"),
     Recipe(11, _SCOUT, "b200", "-tp 8 --max-num-batched-tokens 8192"),
-    Recipe(12, _KIMI_INT4, "b200", "-tp 8"),
+    Recipe(12, _KIMI_INT4, "b200", "-tp 8 VLLM_USE_FLASHINFER_MOE_INT4=1"),
     Recipe(13, _NEXT, "h200", "-tp 4"),
     Recipe(14, _R1, "h200", f"-dp 16 --max-num-batched-tokens 256 --enable-dbo {_DEEP_GEMM} deepep_low_latency"),
     Recipe(15, _GPT_OSS, "h200", "-tp 8"),

@@ -72,10 +72,12 @@ def start(arguments):
 
 
 def run_all(machines, function, commands):
-    """`commands` gives each recipe's words. Those with the same groups of ranks and buffers share their processes."""
+    """`commands` gives each recipe's words. Those with the same groups, buffers and cached choices share their processes."""
     together, results = defaultdict(list), {}
     for index, (recipe, words) in enumerate(zip(RECIPES, commands, strict=True)):
-        lasting = (word for word in words if word.startswith("deepep") or word in ("--enable-eplb", "mtp"))
+        lasting = (
+            word for word in words if word.startswith(("deepep", "VLLM_USE_FLASH")) or word in ("--enable-eplb", "mtp")
+        )
         together[recipe.machine, *words[2:4], *lasting].append(index)
     for (machine, _, ranks, *_), indices in together.items():
         found = machines[machine].run(for_each, function, [commands[index] for index in indices], ranks=int(ranks))

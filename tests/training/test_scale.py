@@ -115,7 +115,9 @@ def own_bytes():
 
 
 def peak_of_loading(group, small, large):
-    ctypes.CDLL(None).mallopt(MMAP_THRESHOLD, 2**17)  # freed tensors then leave at once, as a real model's large ones do
+    ctypes.CDLL(None).mallopt(
+        MMAP_THRESHOLD, 2**17
+    )  # freed tensors then leave at once, as a real model's large ones do
     parallelize(on_meta(small)).load_pretrained(small)  # imports, and compiled kernels
     readings, done = [own_bytes()], threading.Event()
 

@@ -45,7 +45,10 @@ def operators_of_a_layer(group, experts):
     balanced(0, x, ids, weights)
     balanced.roll.at = lambda point: None  # its tensors are the host's
     lists, to_list = [], torch.Tensor.tolist  # which is no operator
-    with Operators() as forward, mock.patch.object(torch.Tensor, "tolist", lambda each: lists.append(0) or to_list(each)):
+    with (
+        Operators() as forward,
+        mock.patch.object(torch.Tensor, "tolist", lambda each: lists.append(0) or to_list(each)),
+    ):
         output = balanced(0, x, ids, weights)
     with Operators() as backward:
         output.sum().backward()

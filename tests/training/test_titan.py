@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.distributed import pipelining
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
-from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 from tests.support.ranks import run_ranks
@@ -24,7 +24,11 @@ def bridge_to_older_torch():
     """torchtitan is made for torch 2.15, and vLLM needs 2.14. None of these three is used here."""
     if torch.__version__ < "2.15":
         pipelining.analyze_pipeline_activation_liveness = pipelining.PipelineStageInfo = object
-        wrap(MixedPrecisionPolicy, "__init__", lambda init, *args, param_dtype_override_fn=None, **kwargs: init(*args, **kwargs))
+        wrap(
+            MixedPrecisionPolicy,
+            "__init__",
+            lambda init, *args, param_dtype_override_fn=None, **kwargs: init(*args, **kwargs),
+        )
 
 
 def model_config(parallelism):
@@ -39,11 +43,10 @@ def model_config(parallelism):
         def __init__(self, config):
             super().__init__()
 
-        def forward(self, *heads, scale, enable_gqa, **_):
-            heads = (each.transpose(0, 1) for each in heads)
-            return scaled_dot_product_attention(*heads, is_causal=True, scale=scale, enable_gqa=enable_gqa).transpose(
-                0, 1
-            )
+        def forward(self, q_THK, k_THK, v_THV, *, scale, enable_gqa, **_):
+            heads = (each.transpose(0, 1) for each in (q_THK, k_THK, v_THV))
+            output = scaled_dot_product_attention(*heads, is_causal=True, scale=scale, enable_gqa=enable_gqa)
+            return output.transpose(0, 1)
 
     small = {"n_layers": 2, "n_heads": 2, "n_kv_heads": 1, "moe_hidden_dim": 16, "num_experts": 8, "top_k": 2}
     layers, moe = flavors._build_qwen3_moe_layers, flavors.make_moe_config
@@ -84,6 +87,9 @@ def losses(group, weights, overrides, dtype="float32", steps=STEPS):
             activation_remat=DefaultActivationRematConfig(),
             dump_folder="",
         )
+        for module in model.modules():
+            if isinstance(module, FSDPModule):
+                module.set_force_sum_reduction_for_comms(True)  # gloo lacks NCCL's scaled sum
     torch.manual_seed(0)
     with context.activate_spmd():
         with torch.no_grad():
@@ -92,7 +98,8 @@ def losses(group, weights, overrides, dtype="float32", steps=STEPS):
             torch.save(model.state_dict(), weights)
         else:
             set_model_state_dict(model, torch.load(weights), options=StateDictOptions(full_state_dict=True))
-        optimizer, found = torch.optim.AdamW(model.parameters(), 1e-3), []
+        # With the default `eps`, Adam magnifies the rounding of tiny gradients until a router's near tie falls otherwise.
+        optimizer, found = torch.optim.AdamW(model.parameters(), 1e-3, eps=1e-5), []
         for step in range(steps):
             for part in range(2)[group.rank :: group.size]:
                 tokens = torch.randint(
@@ -118,14 +125,11 @@ def alone(group, weights):
     return found
 
 
-def together(group, weights):
-    return losses(group, weights, [OVERRIDE]), losses(group, weights, [OVERRIDE], "bfloat16", steps=3)
-
-
 def test_twenty_steps_on_two_ranks_equal_one_process(tmp_path):
     (expected,) = run_ranks(1, alone, tmp_path / "weights")
     assert expected[-1, 0] < 0.9 * expected[0, 0]
-    for rank, (exact, in_bfloat16) in enumerate(run_ranks(2, together, tmp_path / "weights")):
+    runs = (run_ranks(2, losses, tmp_path / "weights", [OVERRIDE], *each) for each in ((), ("bfloat16", 3)))
+    for rank, (exact, in_bfloat16) in enumerate(zip(*runs, strict=True)):
         assert exact[:, 0] == pytest.approx(expected[:, rank], abs=1e-5)
         assert exact[:, 1] == pytest.approx(expected[:, 2], rel=1e-4)
         assert in_bfloat16 == pytest.approx(exact[:3], rel=0.03)

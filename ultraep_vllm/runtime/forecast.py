@@ -129,6 +129,8 @@ class Forecasts:
             self._pinned.setdefault(route.size, {})[layer] = route
 
     def take_up(self, size: int, forecast: Forecast) -> None:
+        if size in self._pinned and size not in self._routes:  # so far only replays have had it
+            self._first_routes(size, any(route.is_large for route in self._pinned[size].values()))
         if (routes := self._routes.get(size)) is None:  # only the other bank has had this size
             return
         forecast = forecast.under(self._map.layout)
