@@ -72,7 +72,7 @@ def start(arguments):
 
 
 def run_all(machines, function, commands):
-    """`commands` gives each recipe's words. Those with the same groups, buffers and cached choices share their processes."""
+    """`commands` gives each recipe's words. Those that agree in all that lasts for a process share one."""
     together, results = defaultdict(list), {}
     for index, (recipe, words) in enumerate(zip(RECIPES, commands, strict=True)):
         lasting = (

@@ -109,7 +109,7 @@ def test_a_checkpoint_loads_on_other_ranks_and_without_balancing(folder, tmp_pat
 
 def load_the_released_checkpoint(group):
     """Release 0.1 saved it on 2 ranks, after one step."""
-    folder = Path(__file__).with_name("released")
+    folder = Path(__file__).parents[1] / "released/0.1/checkpoint"
     plain, model = (AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)) for _ in range(2))
     whole = {
         "model": plain.state_dict(),

@@ -98,8 +98,8 @@ def losses(group, weights, overrides, dtype="float32", steps=STEPS):
             torch.save(model.state_dict(), weights)
         else:
             set_model_state_dict(model, torch.load(weights), options=StateDictOptions(full_state_dict=True))
-        # With the default `eps`, Adam magnifies the rounding of tiny gradients until a router's near tie falls otherwise.
-        optimizer, found = torch.optim.AdamW(model.parameters(), 1e-3, eps=1e-5), []
+        # At 1e-3 this model's loss spikes, which magnifies float32's own rounding past the tolerance.
+        optimizer, found = torch.optim.AdamW(model.parameters(), 2e-4), []
         for step in range(steps):
             for part in range(2)[group.rank :: group.size]:
                 tokens = torch.randint(
