@@ -42,8 +42,8 @@ class ParallelModel:
         vars(model)["_ddp_params_and_buffers_to_ignore"] = self._expert_names()
         if hasattr(model, "save_pretrained"):
             vars(model)["save_pretrained"] = partial(pretrained.save, model, self._ranks)
-        if hasattr(model, "generate"):  # a rank whose answers are complete must go on serving its experts
-            vars(model)["generate"] = partial(model.generate, synced_gpus=True)
+        if generate := getattr(model, "generate", None):  # a rank that has its answers must go on serving its experts
+            vars(model)["generate"] = partial(generate, synced_gpus=True)
         if isinstance(experts, BalancedExperts):
             self._start()
 
@@ -64,7 +64,7 @@ class ParallelModel:
     def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
         """As torch's, with the norm of the whole model. Returns that norm."""
         self._ranks.at("clip_grad_norm_")
-        experts, kinds = self._expert_parameters(), defaultdict(list)
+        experts, kinds = self._expert_parameters(), defaultdict[object, list[torch.Tensor]](list)
         for parameter in self._model.parameters():
             if parameter.grad is not None and parameter not in experts:
                 kinds[parameter.device_mesh if isinstance(parameter, DTensor) else None].append(parameter)

@@ -46,7 +46,7 @@ def save(model: Any, ranks: Ranks, save_directory: str | PathLike[str], *args: A
     group, whole, gathered = Group(ranks.roll.group, ranks.device), {}, {}
     for name, tensor in (options.pop("state_dict", None) or model.state_dict(keep_vars=True)).items():
         if tensor not in gathered:  # tied weights must stay one tensor
-            full = tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
+            full = (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
             gathered[tensor] = full.cpu() if group.rank == 0 else None
         whole[name] = gathered[tensor]
     with group.together():

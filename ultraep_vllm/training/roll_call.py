@@ -16,9 +16,8 @@ _RULE = (
 
 def own_group(members: Sequence[int], timeout: int, backend: str) -> dist.ProcessGroup:
     """So that our collectives never mix with the trainer's. Only the members call this."""
-    group: dist.ProcessGroup = dist.new_group(
-        list(members), timedelta(seconds=timeout), backend, use_local_synchronization=True
-    )
+    group = dist.new_group(list(members), timedelta(seconds=timeout), backend, use_local_synchronization=True)
+    assert isinstance(group, dist.ProcessGroup)
     return group
 
 

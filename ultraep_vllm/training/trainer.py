@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as distributed_checkpoint
 import transformers
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
 from transformers.trainer import SCHEDULER_NAME
 
 from ultraep_vllm.training.convert import parallelize
@@ -58,7 +59,7 @@ class Trainer(transformers.Trainer):
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         state = self.parallel.optimizer_state_dict(self._torch_optimizer)
-        distributed_checkpoint.save(state, checkpoint_id=Path(output_dir, _OPTIMIZER_FOLDER))
+        save(state, checkpoint_id=Path(output_dir, _OPTIMIZER_FOLDER))
         if self.args.should_save and self.lr_scheduler:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
@@ -70,7 +71,7 @@ class Trainer(transformers.Trainer):
                 f"{checkpoint} has no optimizer that this Trainer saved: load it as a model, and start anew"
             )
         state = self.parallel.optimizer_state_dict(self._torch_optimizer)
-        distributed_checkpoint.load(state, checkpoint_id=Path(checkpoint, _OPTIMIZER_FOLDER))
+        load(state, checkpoint_id=Path(checkpoint, _OPTIMIZER_FOLDER))
         self.parallel.load_optimizer_state_dict(self._torch_optimizer, state)
         if self.lr_scheduler:
             self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
