@@ -1,23 +1,30 @@
 """`ultraep doctor`: what the balancer would find on this machine, without loading a model."""
 
 import argparse
+import json
 import os
+import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessException, spawn
 
 from ultraep_kernels.stream import REPAIR_PROGRAMS, Bank, bind_stream
-from ultraep_vllm.hardware import MODELS, Model
+from ultraep_vllm.files import check_output, write_whole
+from ultraep_vllm.hardware import Model
+from ultraep_vllm.model_config import HELP, find_model
 from ultraep_vllm.runtime.balancer import Observer
 from ultraep_vllm.runtime.calibration import calibrate_plan
 from ultraep_vllm.runtime.config import BalancerConfig
+from ultraep_vllm.runtime.costs import COST_NAMES
 from ultraep_vllm.runtime.domains import Access
 from ultraep_vllm.runtime.errors import BalancerError
 from ultraep_vllm.runtime.expert_map import ExpertMap, Rows
@@ -31,45 +38,66 @@ _PACKAGES = ("ultraep-vllm", "vllm", "torch", "triton", "numba")
 _TIMEOUT = timedelta(seconds=300)
 _EXPERTS_A_RANK, _TOKENS, _MOST_LOCAL_RANKS = 2, 8192, 64
 _IMBALANCES = (1.1, 1.5, 2)
+_PRINTED = "-"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ranks", type=int, help="local ranks to start (default: one a GPU, or 2); not under torchrun")
-    parser.add_argument("--model", type=str.lower, choices=MODELS, help="whose experts' size to measure with")
+    parser.add_argument("--model", help=f"whose experts' size to measure with: {HELP}")
+    parser.add_argument(
+        "--json",
+        nargs="?",
+        const=_PRINTED,
+        metavar="FILE",
+        help="write or print the costs, for `ultraep replay --costs`",
+    )
+
+
+class _Task(NamedTuple):
+    name: str
+    model: Model
+    json: str | None
 
 
 def run(args: argparse.Namespace) -> int:
     name = args.model or ("qwen3-235b" if torch.cuda.is_available() else "granite-1b")
+    task = _Task(name, find_model(name), args.json)
+    if args.json not in (None, _PRINTED):
+        check_output(Path(args.json), {})
     if dist.is_torchelastic_launched():
         dist.init_process_group("gloo", timeout=_TIMEOUT)
-        return _examine(int(os.environ["LOCAL_RANK"]), name)
+        return _examine(int(os.environ["LOCAL_RANK"]), task)
     ranks = max(torch.cuda.device_count(), 2) if args.ranks is None else args.ranks
     if not 2 <= ranks <= _MOST_LOCAL_RANKS:
         raise ValueError(f"--ranks must be from 2 to {_MOST_LOCAL_RANKS}, got {ranks}")
     with tempfile.TemporaryDirectory() as folder:
         try:
-            spawn(_local_rank, (ranks, folder, name), ranks)
+            spawn(_local_rank, (ranks, folder, task), ranks)
         except ProcessException as error:
             raise OSError(f"the check failed: {str(error).strip().splitlines()[-1]}") from None
     return 0
 
 
-def _local_rank(rank: int, ranks: int, folder: str, name: str) -> None:
+def _local_rank(rank: int, ranks: int, folder: str, task: _Task) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
     dist.init_process_group("gloo", f"file://{folder}/rendezvous", _TIMEOUT, ranks, rank)
-    raise SystemExit(_examine(rank, name))
+    raise SystemExit(_examine(rank, task))
 
 
-def _examine(local_rank: int, name: str) -> int:
+def _examine(local_rank: int, task: _Task) -> int:
     device = torch.device("cpu")
     if torch.cuda.is_available():
         torch.cuda.set_device(device := torch.device("cuda", local_rank % torch.cuda.device_count()))
     group = Group(dist.group.WORLD, device)  # type: ignore[arg-type]
-    say = partial(print, flush=True) if group.rank == 0 else _say_nothing
+    say = (
+        partial(print, flush=True, file=sys.stderr if task.json == _PRINTED else None)
+        if group.rank == 0
+        else _say_nothing
+    )
     status = 0
     try:
-        for line in _findings(group, name):
+        for line in _findings(group, task):
             say(line)
     except BalancerError as error:
         say(f"FAILED: {error}")
@@ -83,7 +111,7 @@ def _say_nothing(line: str) -> None:
     """Rank 0 speaks for all."""
 
 
-def _findings(group: Group, name: str) -> Iterator[str]:
+def _findings(group: Group, task: _Task) -> Iterator[str]:
     versions = {package: _version(package) for package in _PACKAGES}
     yield "Versions: " + ", ".join(f"{package} {version or 'not installed'}" for package, version in versions.items())
     group.require_same(versions, "have different versions: install the same everywhere")
@@ -94,7 +122,7 @@ def _findings(group: Group, name: str) -> Iterator[str]:
     if group.size < 2:
         raise BalancerError("one rank has no other to share load with: start two or more")
 
-    config, model = BalancerConfig(), MODELS[name]
+    config, model = BalancerConfig(), task.model
     found: list[Access] = []
     try:
         size = find_domain_size(group, config, moves=True, tell=found.append)
@@ -117,7 +145,10 @@ def _findings(group: Group, name: str) -> Iterator[str]:
     speeds = _link_speeds(store, model)
     (slowest, reader, owner), fastest = min(speeds), max(speeds)[0]
     yield f"Links, measured all at once: {slowest:,.1f} GB/s (rank {reader} from {owner}) to {fastest:,.1f} GB/s"
-    yield from _break_even(balancer, group, name)
+    yield from _break_even(balancer, group, task.name, model)
+    if task.json and group.rank == 0:
+        text = json.dumps({name: getattr(balancer.router.recorder.tuning.costs, name) for name in COST_NAMES}, indent=2)
+        print(text, flush=True) if task.json == _PRINTED else write_whole(task.json, text + "\n")
 
 
 def _access_lines(access: Access) -> Iterator[str]:
@@ -139,8 +170,8 @@ def _link_speeds(store: ExpertStore, model: Model) -> list[tuple[float, int, int
     return speeds
 
 
-def _break_even(balancer: Observer, group: Group, name: str) -> Iterator[str]:
-    recorder, model = balancer.router.recorder, MODELS[name]
+def _break_even(balancer: Observer, group: Group, name: str, model: Model) -> Iterator[str]:
+    recorder = balancer.router.recorder
     calibrate_plan([balancer], group, partial(balancer.route_by_plan, 0), _TOKENS, is_captured=False)
     costs, pair = recorder.tuning.costs, recorder.tuning.costs.pair_seconds
     yield (

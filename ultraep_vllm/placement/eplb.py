@@ -14,6 +14,10 @@ from numpy.typing import NDArray
 from ultraep_vllm.placement.packing import Indices, count_copies, deal, improve
 
 
+class SizeError(ValueError, AssertionError):
+    """The original asserts its sizes, and vLLM's tests of it expect that."""
+
+
 def rebalance_experts(
     weight: torch.Tensor, num_replicas: int, num_groups: int, num_nodes: int, num_gpus: int
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -36,7 +40,7 @@ def rebalance_experts(
 def place_replicas(load: NDArray[np.float32], replicas: int, groups: int, nodes: int, gpus: int) -> Indices:
     """Each physical expert's logical expert, [layers, replicas]. Each GPU has `replicas / gpus` consecutive ones."""
     if min(groups, nodes, gpus) < 1:
-        raise ValueError(f"num_groups, num_nodes and num_gpus must be 1 or more, got {groups}, {nodes} and {gpus}")
+        raise SizeError(f"num_groups, num_nodes and num_gpus must be 1 or more, got {groups}, {nodes} and {gpus}")
     if groups % nodes:
         groups = nodes = 1
     _check(load, replicas, groups, nodes, gpus)
@@ -60,18 +64,18 @@ def place_replicas(load: NDArray[np.float32], replicas: int, groups: int, nodes:
 
 def _check(load: NDArray[np.float32], replicas: int, groups: int, nodes: int, gpus: int) -> None:
     if load.ndim != 2 or not load.size:
-        raise ValueError(f"weight must be [layers, experts], got the shape {list(load.shape)}")
+        raise SizeError(f"weight must be [layers, experts], got the shape {list(load.shape)}")
     if not 0 <= load.min() <= load.max() < np.finfo(np.float32).max / load.shape[1]:
-        raise ValueError(f"weight must be finite and not negative, got values from {load.min()} to {load.max()}")
+        raise SizeError(f"weight must be finite and not negative, got values from {load.min()} to {load.max()}")
     experts = load.shape[1]
     if experts % groups:
-        raise ValueError(f"num_groups must divide the {experts} experts, got {groups}")
+        raise SizeError(f"num_groups must divide the {experts} experts, got {groups}")
     if gpus % nodes:
-        raise ValueError(f"num_gpus must be a multiple of the {nodes} nodes, got {gpus}")
+        raise SizeError(f"num_gpus must be a multiple of the {nodes} nodes, got {gpus}")
     if replicas % gpus or replicas < experts:
-        raise ValueError(f"num_replicas must be a multiple of the {gpus} GPUs, and {experts} or more, got {replicas}")
+        raise SizeError(f"num_replicas must be a multiple of the {gpus} GPUs, and {experts} or more, got {replicas}")
     if replicas // gpus > experts // nodes:
-        raise ValueError(
+        raise SizeError(
             f"num_replicas={replicas} gives each GPU {replicas // gpus} copies of only {experts // nodes} experts, so "
             f"it would hold one twice: use at most {experts // nodes * gpus}"
         )

@@ -4,8 +4,10 @@ import json
 import os
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any, Self
+
+from ultraep_vllm.files import write_whole
 
 FORMAT = "ultraep-placement"
 VERSION = 1
@@ -73,7 +75,7 @@ class Placement:
         return f'{{\n{head}  "home": [\n{rows}\n  ]\n}}\n'
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(self.dumps())
+        write_whole(path, self.dumps())
 
     def check_fits(self, *, layers: int, experts: int, ranks: int, model: str | None = None) -> None:
         """Refuse another model or rank count. `layers` counts the MoE layers alone."""

@@ -1,21 +1,36 @@
 """The arguments that `ultraep replay` and `ultraep place` share."""
 
 import argparse
-import os
-from collections.abc import Mapping
-from pathlib import Path
 
 from ultraep_kernels.count import MAX_POSITIONS
+from ultraep_vllm.hardware import GPUS, Model
+from ultraep_vllm.model_config import HELP, find_model
 from ultraep_vllm.placement.simulation import Cluster
 from ultraep_vllm.runtime.expert_map import default_slots
-from ultraep_vllm.traces import Trace, add_trace_arguments
+from ultraep_vllm.traces import Trace, add_trace_arguments, read_trace
+
+DEFAULT_GPU = "h100"
 
 
 def add_cluster_arguments(parser: argparse.ArgumentParser) -> None:
     add_trace_arguments(parser)
     parser.add_argument("--ranks", type=int, help="expert-parallel ranks (default: the trace's)")
-    parser.add_argument("--domain-size", type=int, help="ranks that can read each other (default: the trace's, or all)")
+    parser.add_argument(
+        "--domain-size", type=int, help="ranks that can read each other (default: the trace's, or the GPU's)"
+    )
+    parser.add_argument("--model", help=HELP)
+    parser.add_argument("--gpu", type=str.lower, choices=GPUS, help=f"(default: {DEFAULT_GPU}, or the trace's server)")
     parser.add_argument("--groups", type=int, help="keep each of this many groups of experts (n_group) in one domain")
+
+
+def read_inputs(args: argparse.Namespace) -> tuple[Trace, Model | None]:
+    model = find_model(args.model) if args.model else None
+    trace = read_trace(args.trace, args.axes, args.experts, model)
+    if model and trace.recording.top_k not in (None, model.top_k):
+        raise ValueError(f"the trace is of top-{trace.recording.top_k} routing, but {args.model} has top-{model.top_k}")
+    if model and model.layers != len(trace.layers):
+        trace.warnings.append(f"{args.model} has {model.layers} MoE layers, but the trace has {len(trace.layers)}.")
+    return trace, model
 
 
 def cluster_for(
@@ -35,19 +50,15 @@ def cluster_for(
     if slots is None:
         standing = -(-(trace.experts + redundant) // ranks)
         slots = recording.slots if as_recorded and recording.slots else default_slots(standing)
-    domain_size = args.domain_size
+    domain_size, gpu = args.domain_size, GPUS[args.gpu or DEFAULT_GPU]
     if domain_size is None:
-        domain_size = recording.domain_size if as_recorded and recording.domain_size else ranks
+        recorded = recording.domain_size if as_recorded and not args.gpu else None
+        domain_size = recorded or gpu.domain_size(ranks)
+    elif min(domain_size, ranks) > gpu.domain and (args.gpu or args.model):
+        trace.warnings.append(
+            f"No domain of {args.gpu or DEFAULT_GPU} has over {gpu.domain} GPUs. A rack is --gpu gb200."
+        )
     return Cluster(ranks, slots, min(domain_size, ranks), prefetch=recording.prefetch, redundant=redundant)
-
-
-def check_output(path: Path, others: Mapping[str, Path | None]) -> None:
-    """Before the work, so that none is lost. `others` are the command's other files, by what they are."""
-    for name, other in others.items():
-        if other and (path.samefile(other) if path.exists() and other.exists() else path.resolve() == other.resolve()):
-            raise ValueError(f"{path} is the {name} itself: write to another file")
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise ValueError(f"cannot write {path}: name a file in a folder that exists and is writable")
 
 
 def _check_redundant(redundant: int, experts: int, ranks: int) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -9,17 +10,20 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from ultraep_vllm.hardware import GPUS, MODELS
+from ultraep_vllm.files import check_output, write_whole
+from ultraep_vllm.hardware import GPUS
 from ultraep_vllm.replay import table
-from ultraep_vllm.replay.arguments import add_cluster_arguments, check_output
+from ultraep_vllm.replay.arguments import DEFAULT_GPU, add_cluster_arguments, read_inputs
 from ultraep_vllm.replay.comparison import compare
 from ultraep_vllm.replay.figures import figures
 from ultraep_vllm.replay.history import as_traffic, read_history
 from ultraep_vllm.replay.layouts import start_server, unbalanced_homes
 from ultraep_vllm.replay.plans import Plans
-from ultraep_vllm.replay.settings import COST_NAMES, server_for
+from ultraep_vllm.replay.recommendation import recommend
+from ultraep_vllm.replay.settings import server_for
 from ultraep_vllm.report import Table
-from ultraep_vllm.traces import Trace, read_trace
+from ultraep_vllm.runtime.costs import COST_NAMES
+from ultraep_vllm.traces import Trace
 
 _MOST_TOKENS = 2**24
 _FEW_STEPS = 10
@@ -30,8 +34,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--slots", type=int, help="on each rank (default: the trace's, or as a server would choose)")
     parser.add_argument("--redundant", type=int, metavar="N", help="redundant experts over all ranks, for EPLB and us")
     parser.add_argument("--history", type=Path, metavar="FILE", help="a trace that fixes the layout, for EPLB and us")
-    parser.add_argument("--model", type=str.lower, choices=MODELS, help="for the modelled speed-up and slot memory")
-    parser.add_argument("--gpu", type=str.lower, choices=GPUS, help="with --model (default: h100)")
     parser.add_argument(
         "--costs", type=Path, metavar="FILE", help=f"JSON with any of {', '.join(COST_NAMES)}, in pairs"
     )
@@ -48,22 +50,19 @@ def run(args: argparse.Namespace) -> None:
         check_output(args.html, inputs)
     if args.plans:
         check_output(args.plans, inputs | {"report": args.html})
-    model, gpu_name = MODELS.get(args.model), args.gpu or "h100"
-    if args.gpu and not model:
-        raise ValueError(f"--gpu needs --model: one of {', '.join(MODELS)}")
-    trace = read_trace(args.trace, args.axes, args.experts or (model.experts if model else None))
-    if model and model.experts != trace.experts:
-        raise ValueError(f"{args.model} has {model.experts} experts a layer, but the trace has {trace.experts}")
+    (trace, model), gpu_name = read_inputs(args), args.gpu or DEFAULT_GPU
     cluster, known = server_for(trace, args, model, GPUS[gpu_name]), model or trace.recording
     chunks, redundant = partial(_scaled, trace, args.tokens, known.top_k), cluster.redundant or args.redundant
-    history = read_history(args.history, args.axes, trace) if args.history else None
+    history = read_history(args.history, args.axes, trace, model) if args.history else None
+    if is_fitted := history is None and trace.steps == 1 and trace.recording.ranks is None:
+        history = next(trace.chunks())[0].astype(np.float64)
     server = start_server(trace, cluster, None if history is None else as_traffic(history, chunks()))
     if args.plans:
         server.plans = Plans(trace.steps, len(trace.layers), cluster.ranks, server.layout.shape[2], cluster.slots)
 
     home = unbalanced_homes(trace, cluster.ranks)
     with tqdm(total=trace.steps, unit="step", delay=2, mininterval=2, leave=False) as progress:
-        summaries, slots = compare(
+        summaries, slots, eplb_redundant = compare(
             chunks(),
             cluster,
             server,
@@ -75,33 +74,50 @@ def run(args: argparse.Namespace) -> None:
         )
     if server.plans:
         server.plans.save(args.plans)
-    if trace.steps < _FEW_STEPS and history is None:
-        trace.notes.append(
-            "EPLB and placement have no history in the first step, which weighs much in so short a trace."
+    if is_fitted:
+        trace.warnings.append(
+            "The trace is one step, so every layout is fitted to the same data that judges it, which flatters layouts. "
+            "If it is a run's total, give --tokens, and another run as --history."
         )
+    elif trace.steps < _FEW_STEPS and history is None:
+        trace.notes.append("No layout has a history in the first step, which weighs much in so short a trace.")
+    if not cluster.costs.copy:
+        trace.warnings.append("Copies are free in these figures, which flatters the balancer: give --model or --costs.")
     if summaries["ultraep"].planned < summaries["ultraep"].plans.sum():
         trace.notes.append(
             f"A layer takes the table, and no plan, under {cluster.min_tokens:,} {'tokens' if known.top_k else 'pairs'}"
             + ("." if cluster.always_plans else ", and wherever a plan would not pay.")
         )
+    policies = {name: figures(name, summaries, cluster, known, trace.experts, redundant) for name in summaries}
+    speeds = {name: policy["modelled_expert_speedup"] for name, policy in policies.items()}
     result = {
+        "recommendation": recommend(speeds, cluster, trace.experts, eplb_redundant),
+        "read": trace.described(known.top_k),
         "steps": trace.steps,
         "layers": len(trace.layers),
         "experts": trace.experts,
+        "pairs_a_step": trace.pairs_a_step,
+        "tokens_a_step": known.top_k and trace.pairs_a_step / known.top_k,
+        "scaled_to_tokens": args.tokens,
         **{name: getattr(cluster, name) for name in ("ranks", "domain_size", "slots", "redundant")},
+        "eplb_redundant": eplb_redundant,
         "copy_cost": cluster.costs.copy,
+        "free_copies": not cluster.costs.copy,
+        "fitted": is_fitted,
         "model": args.model,
-        "gpu": model and gpu_name,
+        "gpu": gpu_name if model or args.gpu else None,
         "recommended_slots": slots,
-        "notes": trace.notes,
-        "policies": {name: figures(name, summaries, cluster, known, trace.experts, redundant) for name in summaries},
+        "notes": [*(f"{table.WARNING}{each}" for each in trace.warnings), *trace.notes],
+        "policies": policies,
     }
+    if args.json:
+        print(result["read"], *table.warnings(result), sep="\n", file=sys.stderr)
     print(json.dumps(result, indent=2) if args.json else table.as_text(result))
     if args.html:
         from ultraep_vllm.replay.report import as_html
 
         title = f"Replay of {trace.recording.model or args.trace.name}"
-        args.html.write_text(as_html(title, result, summaries, trace.layers), "utf-8", "replace")
+        write_whole(args.html, as_html(title, result, summaries, trace.layers))
 
 
 def _scaled(trace: Trace, tokens: int | None, top_k: int | None) -> Iterator[Table]:

@@ -13,7 +13,12 @@ from ultraep_vllm.replay.policies import Eplb, Placed, Server, Unbalanced
 from ultraep_vllm.report import Floats, Table
 from ultraep_vllm.runtime.costs import Costs
 
-NAMES = {"none": "no balancing", "eplb": "EPLB", "ultraep": "per-batch quotas", "placement": "placement and quotas"}
+NAMES = {
+    "none": "no balancing",
+    "eplb": "--enable-eplb",
+    "ultraep": "--moe-balancer ultraep",
+    "placement": "--moe-balancer ultraep with a placement",
+}
 REARRANGE_EVERY = 128  # steps, for EPLB and the placement; before that, after steps 1, 2, 4 and so on
 _SLOT_CHOICES = (1, 2, 4, 8)
 _GOOD_ENOUGH = 1.005  # over the best time
@@ -58,8 +63,8 @@ def compare(
     redundant: int | None,
     history: Floats | None,
     advance: Callable[[int], object],
-) -> tuple[dict[str, Summary], int]:
-    """Each policy's summary, and the number of slots to recommend. `redundant` is as `Eplb` takes it."""
+) -> tuple[dict[str, Summary], int, int]:
+    """Each policy's summary, the slots to recommend, and EPLB's redundant experts. `redundant` is as `Eplb` takes it."""
     summaries = {name: Summary(len(home), cluster.ranks) for name in NAMES}
     average, eplb, placed = (
         MovingAverage(*home.shape),
@@ -81,7 +86,7 @@ def compare(
             average.add(loads)
             latest = np.concatenate([latest, loads])[-8:]
             advance(len(loads))
-    return summaries, _recommended_slots(latest, cluster, server.layout)
+    return summaries, _recommended_slots(latest, cluster, server.layout), eplb.redundant
 
 
 def _recommended_slots(loads: Table, cluster: Cluster, layout: Table) -> int:

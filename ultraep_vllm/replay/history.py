@@ -6,14 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
+from ultraep_vllm.hardware import Model
 from ultraep_vllm.report import Floats, Table
 from ultraep_vllm.runtime.history import Traffic
 from ultraep_vllm.traces import Trace, TraceError, read_trace
 
 
-def read_history(path: Path, axes: str | None, trace: Trace) -> Floats:
+def read_history(path: Path, axes: str | None, trace: Trace, model: Model | None) -> Floats:
     """Its load [layers, experts], summed over its steps."""
-    history = _read(path, axes, trace.experts)
+    history = _read(path, axes, trace.experts, model)
+    trace.warnings += [f"In the history: {each}" for each in history.warnings]
     if (len(history.layers), history.experts) != (len(trace.layers), trace.experts):
         raise ValueError(
             f"the history has {len(history.layers)} MoE layers of {history.experts} experts, but the trace has "
@@ -29,11 +31,12 @@ def as_traffic(load: Floats, chunks: Iterable[Table]) -> Traffic:
     return Traffic(load * typical / total, float(total.max() / typical))
 
 
-def _read(path: Path, axes: str | None, experts: int) -> Trace:
+def _read(path: Path, axes: str | None, experts: int, model: Model | None) -> Trace:
     try:
-        return read_trace(path, axes, experts)
+        return read_trace(path, axes, experts, model)
     except TraceError:
-        # `--axes` is the trace's, and totals often lack the axis of steps.
-        with suppress(TraceError):
-            return read_trace(path, "layers,experts", experts)
+        # `--axes` is the trace's. A history may be in another format, and totals often lack the axis of steps.
+        for other in (None, "layers,experts"):
+            with suppress(TraceError):
+                return read_trace(path, other, experts, model)
         raise

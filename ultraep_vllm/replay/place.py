@@ -4,37 +4,61 @@ import argparse
 import sys
 from pathlib import Path
 
-from ultraep_vllm.placement import Placement
+from ultraep_vllm.files import check_output, write_whole
+from ultraep_vllm.hardware import Model
+from ultraep_vllm.placement import Placement, export
 from ultraep_vllm.placement.homes import MovingAverage, choose_homes
-from ultraep_vllm.replay.arguments import add_cluster_arguments, check_output, cluster_for
+from ultraep_vllm.replay.arguments import add_cluster_arguments, cluster_for, read_inputs
 from ultraep_vllm.report import sum_into
 from ultraep_vllm.runtime.expert_map import linear_homes
-from ultraep_vllm.traces import read_trace
+from ultraep_vllm.traces import Trace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_cluster_arguments(parser)
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="the placement file (default: print it)")
+    parser.add_argument("--format", type=str.lower, choices=("ultraep", "sglang", "tensorrt"), default="ultraep")
 
 
 def run(args: argparse.Namespace) -> None:
     if args.output:
         check_output(args.output, {"trace": args.trace})
-    trace = read_trace(args.trace, args.axes, args.experts)
+    if args.format == "sglang" and args.output and args.output.suffix != ".json":
+        raise ValueError("SGLang reads this file only if its name ends in .json")
+    trace, model = read_inputs(args)
     cluster, average = cluster_for(trace, args), MovingAverage(len(trace.layers), trace.experts)
     for loads in trace.chunks():
         average.add(loads)
     home = choose_homes(average.load, ranks=cluster.ranks, domain_size=cluster.domain_size, groups=args.groups)
     placement = Placement(tuple(map(tuple, home.tolist())), cluster.ranks, cluster.domain_size, trace.recording.model)
+    text = placement.dumps() if args.format == "ultraep" else _exported(placement, args.format, trace, model)
     if args.output:
-        placement.save(args.output)
+        write_whole(args.output, text)
     else:
-        print(placement.dumps(), end="")
+        print(text, end="")
 
-    print(*trace.notes, f"Placed {len(trace.layers)} MoE layers from {trace.steps:,} steps.", sep="\n", file=sys.stderr)
+    warnings = (f"Warning: {each}" for each in trace.warnings)
+    print(trace.described((model or trace.recording).top_k), *warnings, *trace.notes, sep="\n", file=sys.stderr)
     linear = linear_homes(len(home), trace.experts, cluster.ranks)
     for name, size in (("domains", cluster.domain_size), ("ranks", 1)):
         if size < cluster.ranks:
             loads_of = (sum_into(cluster.ranks // size, homes // size, average.load) for homes in (linear, home))
             before, after = ((load.max(1) / load.mean(1).clip(1e-9)).mean() for load in loads_of)
             print(f"Imbalance of their average between {name}: {before:.3f} -> {after:.3f}", file=sys.stderr)
+
+
+def _exported(placement: Placement, form: str, trace: Trace, model: Model | None) -> str:
+    """These formats go by the layers' numbers in the model."""
+    layers, all_layers = trace.layers, trace.all_layers
+    if model is None:
+        trace.notes.append(
+            f"Took the MoE layers for {layers[0]} to {layers[-1]} of {all_layers}. If not, give --model."
+        )
+    elif model.layers == len(layers):
+        all_layers = model.layers + len(model.dense_layers)
+        layers = [layer for layer in range(all_layers) if layer not in model.dense_layers]
+    else:
+        raise ValueError(f"this format needs all {model.layers} MoE layers, but the trace has {len(layers)}")
+    return (
+        export.for_sglang(placement, layers, all_layers) if form == "sglang" else export.for_tensorrt(placement, layers)
+    )

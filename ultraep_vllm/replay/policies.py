@@ -38,7 +38,7 @@ class Eplb(Unbalanced):
         self._groups, self._nodes = groups or 1, cluster.ranks // cluster.domain_size if groups else 1
         extra = cluster.slots * cluster.ranks if redundant is None else redundant
         self._rows = min(-(-(self._experts + extra) // cluster.ranks), self._experts // self._nodes)
-        self._moved = np.zeros(len(home))
+        self._moved, self.redundant = np.zeros(len(home)), self._rows * cluster.ranks - self._experts
 
     def rearrange(self, load: Floats, *, is_live: bool = True) -> None:
         before, ranks = self._holds(), self._cluster.ranks

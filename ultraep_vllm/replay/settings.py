@@ -12,11 +12,10 @@ from ultraep_kernels.planner.entry import MAX_COPY_COST
 from ultraep_vllm.hardware import Gpu, Model
 from ultraep_vllm.placement.simulation import Cluster
 from ultraep_vllm.replay.arguments import cluster_for
-from ultraep_vllm.runtime.costs import Costs
+from ultraep_vllm.runtime.costs import COST_NAMES, Costs
 from ultraep_vllm.runtime.tuning import default_min_tokens
 from ultraep_vllm.traces import Trace
 
-COST_NAMES = ("read", "copy", "plan", "window", "window_per_load")
 _MOST_COSTS_BYTES = 64 << 10
 
 
@@ -24,6 +23,10 @@ def server_for(trace: Trace, args: argparse.Namespace, model: Model | None, gpu:
     """Where nothing gives the top-k, a token is one pair."""
     recording, cluster = trace.recording, cluster_for(trace, args, args.slots, args.redundant)
     costs = Costs.modelled(model, gpu) if model else recording.costs
+    if args.gpu and not model and recording.expert_bytes:
+        # FP8 has twice the weights in these bytes, at twice the speed, so its costs are the same.
+        costs = Costs.modelled(Model(1, 1, 1, 1, recording.expert_bytes // 6, 0), gpu)
+        trace.notes.append("Took the experts for bf16 or FP8, from their size in the trace. For others, give --model.")
     costs = costs if args.costs is None else _read_costs(args.costs, costs)
     costs = costs if args.copy_cost is None else replace(costs, copy=args.copy_cost)
     cluster = replace(cluster, costs=costs, top_k=(model or recording).top_k or 1)

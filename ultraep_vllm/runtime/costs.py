@@ -13,6 +13,7 @@ from ultraep_kernels.stream.state import MIN_REPLICAS
 from ultraep_vllm.hardware import Gpu, Model
 from ultraep_vllm.report import Floats, Table
 
+COST_NAMES = ("read", "copy", "plan", "window", "window_per_load")  # those that a file of costs can give
 PLAN_SECONDS = 50e-6  # assumed: the kernels of a planned layer on a GPU
 WINDOW_SECONDS = 100e-6  # assumed: the least dense work between two layers' experts
 
@@ -29,7 +30,7 @@ class Costs:
 
     @classmethod
     def modelled(cls, model: Model, gpu: Gpu) -> Self:
-        pair = 2 * model.expert_weights / (gpu.flops * model.speed)
+        pair = 2 * model.expert_weights / (gpu.flops * gpu.speed_of(model))
         copy, read = (model.expert_bytes / speed / pair for speed in (gpu.link_bytes, gpu.memory_bytes))
         return cls(math.ceil(copy), read, PLAN_SECONDS / pair, WINDOW_SECONDS / pair, pair_seconds=pair)
 

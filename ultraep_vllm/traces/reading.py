@@ -3,12 +3,14 @@
 import argparse
 import csv
 import json
+import tokenize
 import zipfile
 import zlib
 from pathlib import Path
 
 from safetensors import SafetensorError
 
+from ultraep_vllm.hardware import Model
 from ultraep_vllm.traces import arrays, csv_files, json_files, own, sglang, tensorrt, ultraep
 from ultraep_vllm.traces.source import MAX_EXPERTS, Hints, Source, TraceError
 from ultraep_vllm.traces.trace import Trace
@@ -27,6 +29,8 @@ _DAMAGE = (
     zlib.error,
     SafetensorError,
     csv.Error,
+    SyntaxError,
+    tokenize.TokenError,
 )
 
 
@@ -38,11 +42,18 @@ def add_trace_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--experts", type=int, help="in each layer, for a file that lists only the experts it saw")
 
 
-def read_trace(path: Path | str, axes: str | None = None, experts: int | None = None) -> Trace:
+def read_trace(
+    path: Path | str, axes: str | None = None, experts: int | None = None, model: Model | None = None
+) -> Trace:
+    if model and experts not in (None, model.experts):
+        raise TraceError(f"--experts is {experts}, but the model has {model.experts}: leave it out")
     if experts is not None and not 1 <= experts <= MAX_EXPERTS:
         raise TraceError(f"--experts must be from 1 to {MAX_EXPERTS:,}, got {experts}")
     try:
-        return Trace((_read_folder if Path(path).is_dir() else _read_file)(Path(path), Hints(axes, experts)))
+        hints = Hints(axes, model.experts if model else experts, model)
+        source = (_read_folder if Path(path).is_dir() else _read_file)(Path(path), hints)
+        _check_options(source, hints)
+        return Trace(source)
     except TraceError as error:
         raise TraceError(f"cannot read {path}: {error}") from None
     except (KeyError, TypeError, AttributeError, IndexError) as error:
@@ -54,6 +65,18 @@ def read_trace(path: Path | str, axes: str | None = None, experts: int | None = 
             else f"it is truncated or damaged ({error})"
         )
         raise TraceError(f"cannot read {path}: {cause}") from None
+
+
+def _check_options(source: Source, hints: Hints) -> None:
+    """A file that says its own shape takes no option, but may not contradict one."""
+    steps, layers, experts = source.shape
+    fits = dict(zip(arrays.AXES, (True, steps == 1, layers == 1, False), strict=True))
+    if hints.axes and not (hints.axes == arrays.IDS if source.is_of_ids else fits[hints.axes]):
+        kind = "expert ids" if source.is_of_ids else f"counts of {steps:,} steps and {layers} layers"
+        raise TraceError(f"it says that it has {kind}, which is not --axes {hints.axes}: leave that out")
+    if hints.experts not in (None, experts):
+        given = "the model has" if hints.model else "--experts says"
+        raise TraceError(f"it has {experts} experts a layer, but {given} {hints.experts} experts")
 
 
 def _read_folder(folder: Path, hints: Hints) -> Source:

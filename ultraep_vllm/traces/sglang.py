@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ import torch
 from numpy.typing import NDArray
 
 from ultraep_vllm.traces.arrays import from_array
-from ultraep_vllm.traces.source import MAX_EXPERTS, Hints, Source, TraceError, check_counts, check_size
+from ultraep_vllm.traces.source import MAX_EXPERTS, Hints, Row, Source, TraceError, check_counts, check_size
+
+_BARE = "is a bare tensor"
 
 
 def read_sglang(paths: Sequence[Path], hints: Hints) -> Source:
@@ -19,11 +22,16 @@ def read_sglang(paths: Sequence[Path], hints: Hints) -> Source:
     if all("logical_count" in dump for dump in dumps):
         tensors = [dump["logical_count"] for dump in dumps]
         check_size(sum(tensor.numel() for tensor in tensors))
+        tensors = list({(each.shape, _numpy(each).tobytes()): each for each in tensors}.values())
+        notes = (f"Counted {len(tensors)} of {len(dumps)} dumps: the others repeat them.",) * (
+            len(tensors) < len(dumps)
+        )
         joined = tensors[0] if len(tensors) == 1 else torch.cat([t if t.ndim == 3 else t[None] for t in tensors])
-        return from_array(_numpy(joined), hints, if_flat="layers,experts")
+        source = from_array(_numpy(joined), hints, if_flat="layers,experts", is_named=all(map(_is_named, dumps)))
+        return replace(source, notes=source.notes + notes)
     if all("records" in dump and "last_physical_to_logical_map" in dump for dump in dumps):
-        notes = ("Read one rank's dump; give the folder to add up all ranks'.",) if len(dumps) == 1 else ()
-        return Source.of_rows((row for dump in dumps for row in _passes(dump)), notes=notes)
+        alone = ("Read one rank's dump; give the folder for all ranks'.",) if len(dumps) == 1 else ()
+        return Source.of_ranks(map(_passes, dumps), notes=alone)
     raise TraceError("expected SGLang's 'logical_count', or its 'records', and one kind only in a folder")
 
 
@@ -33,10 +41,14 @@ def _load(path: Path) -> dict[str, Any]:
         dump = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError:
         raise TraceError("it holds Python objects, and loading them could run code: save only tensors") from None
-    return dump if isinstance(dump, dict) else {"logical_count": dump}
+    return dump if isinstance(dump, dict) else {"logical_count": dump, _BARE: True}
 
 
-def _passes(dump: dict[str, Any]) -> Iterator[tuple[int, int, NDArray[Any]]]:
+def _is_named(dump: dict[str, Any]) -> bool:
+    return _BARE not in dump
+
+
+def _passes(dump: dict[str, Any]) -> Iterator[Row]:
     logical = _numpy(dump["last_physical_to_logical_map"])
     if not 0 <= logical.min() <= logical.max() < MAX_EXPERTS:
         raise TraceError(f"its physical-to-logical map names experts outside 0 to {MAX_EXPERTS - 1}")

@@ -1,18 +1,21 @@
 """What a reader hands over, and the limits on it."""
 
+import hashlib
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ultraep_vllm.hardware import Model
 from ultraep_vllm.report import Table
 from ultraep_vllm.runtime.costs import Costs
 
 MAX_LAYERS, MAX_EXPERTS, MAX_STEPS = 512, 2048, 1_000_000
 MAX_COUNTS_IN_MEMORY = 2**28  # a .npy file is read piece by piece, and is not held to this
+Row = tuple[int, int, NDArray[Any]]  # a step, a layer, and its counts
 
 
 class TraceError(ValueError):
@@ -25,13 +28,19 @@ class Hints:
 
     axes: str | None = None
     experts: int | None = None
+    model: Model | None = None
 
-    def expert_count(self, highest_id: int) -> int:
-        """For a file that names only the experts that it saw."""
-        experts = self.experts or highest_id + 1
-        if highest_id >= (most := min(experts, MAX_EXPERTS)):
-            raise TraceError(f"it names expert {highest_id}, but there may be only {most} experts")
-        return experts
+    def ids(self, seen: Collection[int]) -> tuple[int, int, tuple[str, ...]]:
+        """For a file that names only the experts that it saw: the first id, the number of experts, and any notes."""
+        lowest, highest = min(seen, default=0), max(seen, default=0)
+        if lowest > 0 and highest == self.experts:
+            return 1, highest, ("The experts' ids start at 1 in the file, and at 0 here.",)
+        if highest >= (most := self.experts or MAX_EXPERTS):
+            raise TraceError(f"it names expert {highest}, but there may be only {most} experts")
+        if self.experts is None and lowest > 0:
+            raise TraceError(f"its expert ids go from {lowest} to {highest}, and may start at 0 or 1: give --experts")
+        guess = f"Took {highest + 1} experts from the highest id; give --experts if the model has more."
+        return 0, self.experts or highest + 1, () if self.experts or len(seen) > highest else (guess,)
 
 
 @dataclass(frozen=True)
@@ -63,13 +72,33 @@ class Source:
     layers: Sequence[int] | None = None  # their numbers in the model
     recording: Recording = field(default_factory=Recording)
     notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()  # signs that the file is not what it is taken for
+    is_of_ids: bool = False
 
     @classmethod
     def of(cls, counts: NDArray[Any], **details: Any) -> Self:
         return cls(counts.shape, counts.__getitem__, **details)
 
     @classmethod
-    def of_rows(cls, rows: Iterable[tuple[int, int, NDArray[Any]]], **details: Any) -> Self:
+    def of_ranks(cls, ranks: Iterable[Iterable[Row]], **details: Any) -> Self:
+        """Ranks add up. But tensor-parallel ranks see the same batches, so those with equal rows count once."""
+        seen: list[bytes] = []
+
+        def rows_of_distinct_ranks() -> Iterator[Row]:
+            for rows in map(list, ranks):
+                digest = hashlib.sha256()
+                for step, layer, counts in sorted(rows, key=lambda row: row[:2]):
+                    digest.update(f"{step} {layer}".encode() + counts.tobytes())
+                if any(counts.any() for *_, counts in rows):
+                    seen.append(digest.digest())
+                yield from () if seen.count(digest.digest()) > 1 else rows
+
+        source = cls.of_rows(rows_of_distinct_ranks(), **details)
+        note = f"Counted {len(set(seen))} of {len(seen)} ranks: the others have the very same counts, so saw the same batches."
+        return replace(source, notes=(*source.notes, note)) if len(set(seen)) < len(seen) else source
+
+    @classmethod
+    def of_rows(cls, rows: Iterable[Row], **details: Any) -> Self:
         """From (step, layer, counts) in any order. Rows of one step and layer add up."""
         sums: dict[tuple[int, int], NDArray[Any]] = {}
         widths = set()

@@ -4,12 +4,10 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from numpy.typing import NDArray
 from safetensors import safe_open
 
-from ultraep_vllm.traces.source import Recording, Source, TraceError
+from ultraep_vllm.traces.source import Recording, Row, Source, TraceError
 
 META = "meta_info.json"
 
@@ -24,13 +22,12 @@ def read_tensorrt(folder: Path) -> Source:
     if missing := set(range(max(files, default=0) + 1)) - set(files):
         raise TraceError(f"rank{min(missing)}.safetensors is missing: copy every rank's file into the folder")
 
-    def rows() -> Iterator[tuple[int, int, NDArray[Any]]]:
-        for path in files.values():
-            with safe_open(path, "numpy") as file:
-                for key in file.keys():  # noqa: SIM118
-                    if not re.fullmatch(r"\d+_\d+", key) or file.get_slice(key).get_shape() != [meta["num_experts"]]:
-                        raise TraceError(f"{key!r} in {path.name} is not one layer's {meta['num_experts']} counts")
-                    iteration, layer = map(int, key.split("_"))
-                    yield iteration, layer, file.get_tensor(key)
+    def rows(path: Path) -> Iterator[Row]:
+        with safe_open(path, "numpy") as file:
+            for key in file.keys():  # noqa: SIM118
+                if not re.fullmatch(r"\d+_\d+", key) or file.get_slice(key).get_shape() != [meta["num_experts"]]:
+                    raise TraceError(f"{key!r} in {path.name} is not one layer's {meta['num_experts']} counts")
+                iteration, layer = map(int, key.split("_"))
+                yield iteration, layer, file.get_tensor(key)
 
-    return Source.of_rows(rows(), recording=Recording(top_k=meta.get("num_experts_per_token")))
+    return Source.of_ranks(map(rows, files.values()), recording=Recording(top_k=meta.get("num_experts_per_token")))
