@@ -40,6 +40,7 @@ class Setup:
     plan_cost: float = 0
     window: float = 0
     window_per_load: float = 0
+    given: str = "{}"  # the values of `overridden`, as JSON
 
 
 @dataclass(frozen=True)
@@ -199,6 +200,8 @@ class Report:
     @classmethod
     def of_stages(cls, stages: Sequence[Self]) -> Self:
         """One report from those of a pipeline's stages. A batch counts once every stage has it."""
+        if len(stages) == 1:
+            return stages[0]
         first, end = max(stage.first for stage in stages), min(stage.first + len(stage.batches) for stage in stages)
         shared = [stage.batches[first - stage.first :][: max(end - first, 0)] for stage in stages]
         return cls(

@@ -2,7 +2,7 @@
 
 monitor = Monitor(fetch)
 attach(app, monitor, advise)
-monitor.subscribe(Metrics().update)  # in one API server only
+monitor.subscribe(Metrics().update_in_slices)  # in one API server only
 task = asyncio.create_task(monitor.run())
 """
 

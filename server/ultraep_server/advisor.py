@@ -32,7 +32,8 @@ class Advisor:
             self._revision = record.revision
             work = asyncio.to_thread(self._compute, record.report, list(record.recent.batches))
             self._answer = asyncio.create_task(work)
-        return await asyncio.shield(self._answer)
+        revision, advice = self._revision, await asyncio.shield(self._answer)
+        return advice.model_copy(update={"is_current": revision == record.revision})
 
     def _compute(self, report: Report, batches: Sequence[Batches]) -> PlacementAdvice:
         started = time.thread_time()

@@ -3,6 +3,7 @@
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge
 
 from ultraep_server.figures import as_served, figures, small_figures
+from ultraep_server.pace import Sliced
 from ultraep_server.record import Record
 from ultraep_vllm.report import Report, Setup, Totals
 
@@ -11,7 +12,7 @@ SETTINGS = ("mode", "device", "ranks", "domains", "slots", "copy_cost", "min_tok
 
 
 class Metrics:
-    """Use as `monitor.subscribe(Metrics().update)`, in one API server only: counters add up over processes.
+    """Use as `monitor.subscribe(Metrics().update_in_slices)`, in one API server only: counters add up over processes.
 
     Make it after vLLM's `unregister_vllm_metrics`, which drops every metric whose name starts with `vllm:`.
     """
@@ -55,6 +56,10 @@ class Metrics:
         self._counted: Report | None = None
 
     def update(self, record: Record) -> None:
+        for _ in self.update_in_slices(record):
+            pass
+
+    def update_in_slices(self, record: Record) -> Sliced[None]:
         setup, now = record.setup, record.report
         self._answered.labels(setup.model).set_to_current_time()
         counted, self._counted = self._counted, now
@@ -68,7 +73,7 @@ class Metrics:
         # The first call makes every series, at 0 on an idle server, so that `rate` sees the first batches.
         if is_first or (now.totals.batches != counted.totals.batches).any():
             self._batches.labels(setup.model).inc(int(now.totals.batches.max() - counted.totals.batches.max()))
-            self._count(setup, now.totals - counted.totals)
+            yield from self._count(setup, now.totals - counted.totals)
 
     def _count_small(self, now: Report, counted: Report) -> None:
         model, seen = now.setup.model, small_figures(now.small, counted.small)
@@ -86,7 +91,7 @@ class Metrics:
             self._rearrangement.labels(model, "before").set(now.rearrangements[-1].imbalance_before)
             self._rearrangement.labels(model, "after").set(now.rearrangements[-1].imbalance_after)
 
-    def _count(self, setup: Setup, new: Totals) -> None:
+    def _count(self, setup: Setup, new: Totals) -> Sliced[None]:
         model, seen = setup.model, figures(setup, new)
         self._by_table.labels(model).inc(seen.by_table)
         self._left_alone.labels(model).inc(seen.left_alone)
@@ -96,6 +101,7 @@ class Metrics:
         self._between.labels(model).inc(seen.imbalance_between_domains * int(new.batches.sum()))
         for layer, plans in zip(setup.layers, new.batches.tolist(), strict=True):
             self._plans.labels(model, layer).inc(plans)
+            yield
 
         before = (new.imbalance_before, new.rank_before, 0.0)
         layout = (new.imbalance_layout, new.rank_layout, seen.modelled_layout_saved_seconds)
@@ -105,5 +111,7 @@ class Metrics:
             self._seconds.labels(model, stage).inc(seen.modelled_expert_seconds - saved_seconds)
             for layer, imbalance in zip(setup.layers, imbalances.tolist(), strict=True):
                 self._imbalance.labels(model, layer, stage).inc(imbalance)
+                yield
             for rank, load in enumerate(loads.sum(axis=0).tolist()):
                 self._rank_load.labels(model, rank, stage).inc(load)
+                yield

@@ -5,9 +5,10 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Generator
 
 from ultraep_server.log import log_line
+from ultraep_server.pace import Pace, Sliced
 from ultraep_server.record import Record
 from ultraep_server.schemas import Status
 from ultraep_vllm.report import Report
@@ -18,7 +19,8 @@ Fetch = Callable[[int], Awaitable[Report]]
 
 POLL_SECONDS = 1.0
 MIN_GAP_SECONDS = 0.1
-REFRESH_WAIT_SECONDS = 30.0  # the engine answers between two steps, and a step on a CPU can take many seconds
+STALE_SECONDS = 2.0  # without an answer. A step on a CPU can take longer, and its figures are then stale indeed
+FIRST_WAIT_SECONDS = 30.0
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +31,8 @@ class Monitor:
     def __init__(self, fetch: Fetch) -> None:
         self.record: Record | None = None  # None until the engine first answers
         self._fetch = fetch
-        self._subscribers: list[Callable[[Record], None]] = []
+        self._subscribers: list[Callable[[Record], object]] = []
+        self.pace = Pace()  # whoever reads `record` at length does so in here
         self._turn = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
         self._not_started: asyncio.Task[None] | None = None
@@ -38,8 +41,8 @@ class Monitor:
         self._error: str | None = None
         self._logged: Report | None = None
 
-    def subscribe(self, callback: Callable[[Record], None]) -> None:
-        """Calls `callback` after every report, on the event loop: `monitor.subscribe(Metrics().update)`."""
+    def subscribe(self, callback: Callable[[Record], object]) -> None:
+        """Calls `callback` after every report, on the event loop. If it is a generator, it runs in slices."""
         self._subscribers.append(callback)
 
     async def run(self) -> None:
@@ -53,17 +56,19 @@ class Monitor:
                 task.cancel()
 
     async def refresh(self) -> None:
-        """Waits until `record` holds every batch that ended before this call, or for `REFRESH_WAIT_SECONDS`."""
+        """Waits until `record` holds every batch that ended before this call, or until its figures count as stale."""
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(REFRESH_WAIT_SECONDS):
+            async with asyncio.timeout(STALE_SECONDS if self.record else FIRST_WAIT_SECONDS):
                 await asyncio.wait([self._next_fetch()])
                 # A busy GPU may not have handed over its latest batch yet.
                 if self.record and self.record.setup.device != "cpu":
                     await asyncio.wait([self._next_fetch()])
 
     def status(self) -> Status:
-        age = None if self._answered_at is None else time.monotonic() - self._answered_at
-        return Status(error=self._error, age_seconds=age)
+        age, error = None if self._answered_at is None else time.monotonic() - self._answered_at, self._error
+        if error is None and age is not None and age >= STALE_SECONDS:
+            error = f"The engine has not answered for {age:.0f} s: it is in a long step, or a worker has stopped."
+        return Status(error=error, age_seconds=age, stale=error is not None)
 
     def summary_line(self) -> str | None:
         """One line for the log about what happened since the last call, or None if nothing did."""
@@ -87,7 +92,9 @@ class Monitor:
             # From here on the answer may predate a new caller's batches, so that caller must queue another fetch.
             self._not_started = None
             try:
-                self._take(await self._fetch(self.record.recent.next_batch if self.record else 0))
+                report = await self._fetch(self.record.recent.next_batch if self.record else 0)
+                self._answered_at = time.monotonic()
+                await self.pace.run(self._take(report))
             except Exception as error:
                 message = f"{type(error).__name__}: {error}"
                 if message != self._error:
@@ -97,9 +104,9 @@ class Monitor:
                 self._error = None
             self._finished_at = time.monotonic()
 
-    def _take(self, report: Report) -> None:
+    def _take(self, report: Report) -> Sliced[None]:
         self.record = self.record or Record(report)
-        self.record.update(report)
-        self._answered_at = time.monotonic()
+        yield from self.record.update(report)
         for callback in self._subscribers:
-            callback(self.record)
+            if isinstance(rest := callback(self.record), Generator):
+                yield from rest

@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import replace
 
 from ultraep_server.figures import figures, small_figures
+from ultraep_server.pace import Sliced
 from ultraep_server.schemas import Point, Window
 from ultraep_server.window import RecentWindow
 from ultraep_vllm.report import Report, Small, Totals
@@ -24,14 +25,15 @@ class Record:
         self.revision = 0  # grows whenever a prefill batch arrives or the layout changes
         self.small_revision = 0  # and this one with the small batches
 
-    def update(self, report: Report) -> None:
+    def update(self, report: Report) -> Sliced[None]:
+        has_batches = yield from self.recent.extend(report)
         earlier, self.report = self.report, report
         added, small = report.totals - earlier.totals, small_figures(report.small, earlier.small)
         if added.batches.any():
             new = figures(self.setup, added).model_dump(include=set(Point.model_fields))
             self.points.append(Point(time=time.time(), first_batch=int(earlier.totals.batches.max()), **new))
         has_moved = (report.layout != earlier.layout).any() or report.rearrangements != earlier.rearrangements
-        if self.recent.extend(report) or added.batches.any() or has_moved:
+        if has_batches or added.batches.any() or has_moved:
             self.revision += 1
         if small.load:
             self.small_latest = small

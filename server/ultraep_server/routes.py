@@ -1,9 +1,10 @@
 """The data routes. They are under /v1, so vLLM's `--api-key` guards them."""
 
 import asyncio
-from typing import Any
+import logging
+from typing import Annotated, Any
 
-from fastapi import APIRouter, FastAPI, HTTPException, Response
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Response
 
 from ultraep_server import views
 from ultraep_server.advisor import MIN_BATCHES, Advise, Advisor
@@ -15,10 +16,13 @@ from ultraep_server.schemas import History, LayerLoads, PlacementAdvice, Plan, R
 from ultraep_server.stream import EventStream
 from ultraep_server.trace import encode_trace
 
+STALE_HEADER = "UltraEP-Stale-Seconds"
 Responses = dict[int | str, dict[str, Any]]
 NOT_READY: Responses = {503: {"description": "The engine has not answered yet."}}
 NOT_FOUND: Responses = {404: {"description": "No such MoE layer, or no prefill batch yet."}}
 NO_ADVICE: Responses = {404: {"description": "Too few prefill batches, or no placement for this setup."}}
+
+logger = logging.getLogger(__name__)
 
 
 class TraceResponse(Response):
@@ -41,35 +45,37 @@ def _data_router(monitor: Monitor, advisor: Advisor | None) -> APIRouter:
             raise HTTPException(503, f"The engine has not answered yet ({reason}). Try again shortly.")
         return monitor.record
 
-    async def fresh() -> Record:
+    async def fresh(response: Response) -> Record:
         await monitor.refresh()
+        if (status := monitor.status()).stale and status.age_seconds is not None:
+            response.headers[STALE_HEADER] = f"{status.age_seconds:.0f}"
         return known()
 
+    Fresh = Annotated[Record, Depends(fresh)]
+
     @router.get("/stats")
-    async def stats(window: Window = "total") -> StatsReply:
+    async def stats(record: Fresh, window: Window = "total") -> StatsReply:
         """The settings, the figures of the whole model and of each MoE layer, and the rearrangements."""
-        return StatsReply(**vars(views.stats(await fresh(), window)), **vars(monitor.status()))
+        return StatsReply(**vars(await monitor.pace.run(views.stats(record, window))), **vars(monitor.status()))
 
     @router.get("/history")
-    async def history() -> History:
+    async def history(record: Fresh) -> History:
         """Imbalance over time."""
-        return views.history(await fresh())
+        return views.history(record)
 
     @router.get("/ranks")
-    async def ranks(window: Window = "total") -> RankLoads:
+    async def ranks(record: Fresh, window: Window = "total") -> RankLoads:
         """The load of every rank in every layer."""
-        return views.ranks(await fresh(), window)
+        return views.ranks(record, window)
 
     @router.get("/layers/{layer}", responses=NOT_FOUND)
-    async def layer(layer: int, window: Window = "total") -> LayerLoads:
+    async def layer(record: Fresh, layer: int, window: Window = "total") -> LayerLoads:
         """One layer's load by rank and by expert."""
-        record = await fresh()
         return views.layer(record, window, _index_of(record, layer))
 
     @router.get("/layers/{layer}/plan", responses=NOT_FOUND)
-    async def plan(layer: int) -> Plan:
+    async def plan(record: Fresh, layer: int) -> Plan:
         """One layer's plan for the latest prefill batch."""
-        record = await fresh()
         latest = views.plan(record, _index_of(record, layer))
         if latest is None:
             raise _no_batches(record)
@@ -84,9 +90,8 @@ def _data_router(monitor: Monitor, advisor: Advisor | None) -> APIRouter:
         return EventStream(feed.follow(window, None if layer is None else _index_of(known(), layer)))
 
     @router.get("/trace", response_class=TraceResponse, responses=NOT_FOUND)
-    async def trace() -> TraceResponse:
+    async def trace(record: Fresh) -> TraceResponse:
         """The recent batches' loads, as a safetensors file."""
-        record = await fresh()
         if not record.recent.batches:
             raise _no_batches(record)
         content = await asyncio.to_thread(
@@ -95,12 +100,11 @@ def _data_router(monitor: Monitor, advisor: Advisor | None) -> APIRouter:
         return TraceResponse(content, headers={"Content-Disposition": 'attachment; filename="trace.safetensors"'})
 
     @router.get("/placement", responses=NO_ADVICE)
-    async def placement() -> PlacementAdvice:
+    async def placement(record: Fresh) -> PlacementAdvice:
         """Whether other homes would even out the recent loads, and the placement file that gives them.
 
         A server whose `mover` is not `none` needs no file: it rearranges its experts by itself.
         """
-        record = await fresh()
         if advisor is None:
             raise HTTPException(404, "This server gives no advice on placement. Run `ultraep place` on its trace.")
         if not record.recent.batches:
@@ -111,6 +115,9 @@ def _data_router(monitor: Monitor, advisor: Advisor | None) -> APIRouter:
             return await advisor.advice(record)
         except ValueError as error:
             raise HTTPException(404, f"No advice on placement: {error}") from error
+        except Exception as error:
+            logger.exception("UltraEP could not work out a placement.")
+            raise HTTPException(500, f"{type(error).__name__}: {error}") from error
 
     return router
 

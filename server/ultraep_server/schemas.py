@@ -148,12 +148,20 @@ class Stats(Figures, Settings):
     """The experts that they moved."""
     rearrangements: list[Rearrangement]
     """The latest, oldest first."""
+    most_uneven_layer: int | None = None
+    """Before balancing, in this window."""
+    given: dict[str, Any] = {}
+    """The values of the settings in `overridden`."""
+    program: str = "ultraep"
+    """How to call the `ultraep` command on the server's machine."""
     layers: list[LayerStats]
 
 
 class Status(Reply):
     error: str | None
-    """Why the last attempt to read the engine's counters failed, or null."""
+    """Why the figures are stale, or null."""
+    stale: bool = False
+    """The last attempt to read the engine's counters failed, or the engine has not answered for 2 seconds."""
     age_seconds: float | None
     """Time since the engine last answered, or null if it never has."""
 
@@ -208,6 +216,7 @@ class LayerLoads(Reply):
     expert_shed: list[int]
     """The part of each expert's load that went to replicas."""
     hot_experts: list[HotExpert]
+    """The most loaded, and the `hottest_expert` of this layer's stats."""
 
 
 class Replica(Reply):
@@ -261,6 +270,8 @@ class PlacementAdvice(Reply):
     """Whether the proposed homes take 2% or more off the experts' modelled time."""
     mover: Mover = "none"
     """Unless `none`, the layout follows the traffic by itself and no file is needed."""
+    is_current: bool = True
+    """False if batches have come since. It is worked out seldom, so ask again later."""
     placement: dict[str, Any]
     """The content of the file for the `placement` setting."""
 

@@ -20,7 +20,7 @@ class Standalone:
 
     def __init__(self, fetch: Fetch, advise: Advise | None = None, keys: Sequence[str] = ()) -> None:
         self._keys, self._monitor, registry = keys, Monitor(fetch), CollectorRegistry()
-        self._monitor.subscribe(Metrics(registry).update)
+        self._monitor.subscribe(Metrics(registry).update_in_slices)
         app = FastAPI(dependencies=[Depends(self._check_key)], openapi_url=None)
         attach(app, self._monitor, advise)
 

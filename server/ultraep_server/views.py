@@ -1,8 +1,15 @@
 """Builds the replies from a record. `index` is a layer's place in `setup.layers`, not its number."""
 
+import functools
+import json
+import shutil
+import sys
+from pathlib import Path
+
 import numpy as np
 
 from ultraep_server.figures import as_served, figures, small_figures
+from ultraep_server.pace import Sliced
 from ultraep_server.record import Record
 from ultraep_server.schemas import (
     History,
@@ -18,19 +25,17 @@ from ultraep_server.schemas import (
     Stats,
     Window,
 )
-from ultraep_vllm.report import Counts, Table
+from ultraep_vllm.report import Counts, Table, Totals
 
 HOT_EXPERTS = 8
 
 
-def stats(record: Record, window: Window) -> Stats:
+def stats(record: Record, window: Window) -> Sliced[Stats]:
     setup, report, totals = record.setup, record.report, record.totals_in(window)
-    before = totals.rank_before
     layers = []
     for index, layer in enumerate(setup.layers):
-        rank = int(before[index].argmax()) if before[index].any() else None
-        at_rank = report.first_home[index] == rank
-        expert = None if rank is None else int((totals.expert_load[index] * at_rank).argmax())
+        yield
+        rank, expert = _busiest(record, totals, index)
         layer_figures = figures(setup, totals, slice(index, index + 1))
         layers.append(LayerStats(layer=layer, busiest_rank=rank, hottest_expert=expert, **vars(layer_figures)))
     return Stats(
@@ -41,6 +46,9 @@ def stats(record: Record, window: Window) -> Stats:
         rearranged=report.rearranged,
         moved=report.moved,
         rearrangements=[Rearrangement(**vars(each)) for each in report.rearrangements],
+        most_uneven_layer=setup.layers[most_uneven_index(record, window)] if totals.batches.any() else None,
+        given=json.loads(setup.given),
+        program=_program(),
         layers=layers,
         **{name: getattr(setup, name) for name in Settings.model_fields},
         **vars(figures(setup, totals)),
@@ -64,6 +72,7 @@ def layer(record: Record, window: Window, index: int) -> LayerLoads:
     load, shed = totals.expert_load[index], totals.shed[index]
     replica_loads = record.recent.replica_loads(index, latest_only=window == "latest")
     standing = _standing_ranks(record.report.layout[index], setup.experts)
+    hot, (_, hottest) = _largest(load)[:HOT_EXPERTS], _busiest(record, totals, index)
     return LayerLoads(
         window=window,
         layer=setup.layers[index],
@@ -86,7 +95,7 @@ def layer(record: Record, window: Window, index: int) -> LayerLoads:
                     RankShare(rank=rank, load=replica_loads[expert, rank]) for rank in _largest(replica_loads[expert])
                 ],
             )
-            for expert in _largest(load)[:HOT_EXPERTS]
+            for expert in (hot if hottest is None or hottest in hot else [*hot, hottest])
         ],
     )
 
@@ -134,6 +143,21 @@ def history(record: Record) -> History:
 def most_uneven_index(record: Record, window: Window) -> int:
     totals = record.totals_in(window)
     return int((totals.imbalance_before / np.maximum(totals.batches, 1)).argmax())
+
+
+def _busiest(record: Record, totals: Totals, index: int) -> tuple[int | None, int | None]:
+    """The rank, before balancing, and its most loaded expert."""
+    if not totals.rank_before[index].any():
+        return None, None
+    rank = int(totals.rank_before[index].argmax())
+    return rank, int((totals.expert_load[index] * (record.report.first_home[index] == rank)).argmax())
+
+
+@functools.cache
+def _program() -> str:
+    """A server that was started by its path, as `make serve` does, is not on the user's PATH."""
+    beside = Path(sys.executable).with_name("ultraep")
+    return "ultraep" if shutil.which("ultraep") or not beside.exists() else str(beside)
 
 
 def _standing_ranks(layout: Table, experts: int) -> list[list[int]]:

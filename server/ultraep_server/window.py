@@ -4,6 +4,7 @@ from collections import deque
 
 import numpy as np
 
+from ultraep_server.pace import Sliced
 from ultraep_vllm.report import Batches, Counts, Report, Setup, Totals, sum_into
 
 MAX_BATCHES = 512
@@ -21,20 +22,21 @@ class RecentWindow:
     def next_batch(self) -> int:
         return self.numbers[-1] + 1 if self.numbers else 0
 
-    def extend(self, report: Report) -> bool:
+    def extend(self, report: Report) -> Sliced[bool]:
         """Takes in the batches that are new, and says whether there were any."""
         indices = range(max(0, self.next_batch - report.first), len(report.batches))
-        if not indices:
-            return False
-        self.batches.extend(report.batches[index : index + 1] for index in indices)
-        self.numbers.extend(report.first + index for index in indices)
-        self.latest_totals = self._totals_of(self.batches[-1])
-        self.totals += self._totals_of(report.batches[indices.start :])
-        capacity = min(MAX_BATCHES, MAX_BYTES // self.batches[0].nbytes) or 1
-        while len(self.batches) > capacity:
-            self.numbers.popleft()
-            self.totals -= self._totals_of(self.batches.popleft())
-        return True
+        for index in indices:
+            batch = report.batches[index : index + 1]
+            self.latest_totals = self._totals_of(batch)
+            self.totals += self.latest_totals
+            self.batches.append(batch)
+            self.numbers.append(report.first + index)
+            yield
+            if len(self.batches) > (min(MAX_BATCHES, MAX_BYTES // batch.nbytes) or 1):
+                self.numbers.popleft()
+                self.totals -= self._totals_of(self.batches.popleft())
+                yield
+        return len(indices) > 0
 
     def replica_loads(self, layer_index: int, *, latest_only: bool) -> Counts:
         """The load that each expert's replicas took on each rank, `[experts, ranks]`."""

@@ -24,10 +24,10 @@ GIVEN = ("--moe-balancer-config", f'{{"copy_cost": 1, "min_tokens": {TOKENS}}}')
 def for_each(function, commands):
     results = []
     for words in commands:
-        variables = dict(word.split("=") for word in words if re.match("[A-Z_]+=", word))
+        variables = dict(word.split("=") for word in words if re.match(r"[A-Z]\w+=", word))
         try:
             with mock.patch.dict(os.environ, variables):
-                results.append(function([word for word in words if not re.match("[A-Z_]+=", word)]))
+                results.append(function([word for word in words if not re.match(r"[A-Z]\w+=", word)]))
         except Exception as error:
             raise AssertionError(" ".join(words)) from error
     return results

@@ -26,9 +26,9 @@ def test_policies_in_domains(replay):
 
 
 def test_eplb_and_placement_cannot_see_the_future(replay, tmp_path):
-    np.save(tmp_path / "once.npy", [[[90, 10, 0, 0]]])
+    np.save(tmp_path / "once.npy", [[[90, 10, 0, 0]]] * 2)
     policies = replay(tmp_path / "once.npy", "--ranks", 2, "--domain-size", 1)["policies"]
-    assert [policy["imbalance"] for policy in policies.values()] == [2] * 4
+    assert [policy["worst_imbalance"] for policy in policies.values()] == [2] * 4
 
 
 def test_a_named_model_gives_memory_speed_and_the_break_even_size(replay):
@@ -43,7 +43,7 @@ def test_a_named_model_gives_memory_speed_and_the_break_even_size(replay):
 
 
 def test_flat_hot_ranks_need_more_slots(replay, tmp_path):
-    np.save(tmp_path / "flat.npy", [[[100] * 16 + [50] * 16]])
+    np.save(tmp_path / "flat.npy", [[[100] * 16 + [50] * 16]] * 2)
     assert replay(tmp_path / "flat.npy", "--ranks", 2)["recommended_slots"] == 4
 
 
@@ -85,11 +85,11 @@ def test_the_report_needs_no_vllm_and_no_network(tmp_path):
     trace, report = tmp_path / "<b>bold.npy", tmp_path / "report.html"
     trace.write_bytes(GRANITE.read_bytes())
     script = "import sys; sys.modules['vllm'] = None; from ultraep_vllm.cli import main; sys.exit(main())"
-    assert "per-batch quotas" in subprocess.check_output(
+    assert "--moe-balancer ultraep" in subprocess.check_output(
         [sys.executable, "-c", script, "replay", trace, "--ranks", "8", "--html", report], text=True
     )
     with chromium() as browser:
         page = browser.new_context(offline=True).new_page()
         page.goto(report.as_uri())
         assert page.locator("h1").text_content() == "Replay of <b>bold.npy"
-        assert (page.locator(".js-plotly-plot").count(), page.locator(".heatmaplayer image").count()) == (3, 4)
+        assert (page.locator(".js-plotly-plot").count(), page.locator(".heatmaplayer image").count()) == (6, 4)

@@ -1,6 +1,7 @@
 """The dashboard, the demo and the metrics, on a real server."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -39,7 +40,8 @@ def test_an_operator_watches_through_a_restart():
             page.keyboard.press("Enter")
             expect(page.locator(shown)).to_be_visible()
         expect(page.locator("#demo-command")).to_contain_text(f"ultraep demo --url {url}")
-        assert [send_and_compare(page, 2), send_and_compare(page, 3)] == [2, 5]
+        assert "before" in pasted(page.locator("#demo-command").text_content() + " --prompts 2", key)
+        assert send_and_compare(page, 3) == 5
         assert page.locator("#model").text_content() == HOSTILE_NAME
         assert page.evaluate("window.pwned") is None
         page.select_option("#layer", "2")
@@ -51,6 +53,18 @@ def test_an_operator_watches_through_a_restart():
         assert "no answer from" in demo("--url", url).stderr
         with balanced(tiny().path, *flags, port=port):
             assert send_and_compare(page, 1) == 1
+
+
+def pasted(command, typed):
+    """In a terminal, on the PATH with which the server started. It types a line when it is asked for a key."""
+    ours, theirs = os.openpty()
+    options = {"stdout": subprocess.PIPE, "stderr": theirs, "env": environment({}), "start_new_session": True}
+    with subprocess.Popen(command, shell=True, stdin=theirs, text=True, **options) as process:
+        os.close(theirs)
+        while b"key" not in os.read(ours, 1000):
+            pass
+        os.write(ours, f"{typed}\n".encode())
+        return process.communicate(timeout=120)[0]
 
 
 def test_prometheus_scrapes_a_real_server(tmp_path):

@@ -20,6 +20,7 @@ from tests.support.serving import (
     eplb_config,
     tiny,
 )
+from ultraep_vllm.cli import main
 from ultraep_vllm.traces import read_trace
 
 PROGRAMS = Path(sys.executable).parent
@@ -101,10 +102,13 @@ def test_the_doctor_finds_a_rack_on_the_stand_in_driver(fault, findings):
         assert finding in report
 
 
-def test_the_doctor_starts_its_own_ranks():
-    assert "Domains: 1 of 3 ranks" in subprocess.check_output(
-        [PROGRAMS / "ultraep", "doctor", "--ranks", "3"], text=True
-    )
+def test_the_doctor_starts_its_own_ranks_and_gives_replay_its_costs(tmp_path, capsys):
+    costs, command = tmp_path / "costs.json", [PROGRAMS / "ultraep", "doctor", "--ranks", "3", "--json"]
+    done = subprocess.run(command, text=True, capture_output=True, check=True)
+    assert "Domains: 1 of 3 ranks" in done.stderr
+    costs.write_text(done.stdout)
+    assert main(["replay", str(ROOT / "tests/released/0.1/trace.safetensors"), "--costs", str(costs), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["copy_cost"] == json.loads(done.stdout)["copy"] > 0
 
 
 def test_the_layer_benchmark_measures_real_links(tmp_path):

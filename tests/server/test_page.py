@@ -74,7 +74,7 @@ def test_a_placement_that_pays_is_offered(browser):
     with Running(make_app(engine, advise=advice_that_pays)[0]) as server, open_page(browser, server.url) as page:
         expect(page.locator("#imbalance-after")).to_be_visible()
         expect(page.locator(".with-layout:visible")).to_have_count(0)
-        expect(page.locator("#placement-text")).to_contain_text("from 1.400 to 1.050 (modelled)")
+        expect(page.locator("#placement-text")).to_contain_text("fall from 1.400 to 1.050 (modelled)")
         with page.expect_download() as download:
             page.click("#placement-download")
         assert json.loads(download.value.path().read_text()) == {"home": [[8]]}

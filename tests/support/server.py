@@ -95,7 +95,11 @@ class Server:
     def get(self, route, port=None, **query):
         """The reply of one of the balancer's routes."""
         url = f"http://127.0.0.1:{port or self.port}/v1/ultraep/{route}"
-        return httpx.get(url, params=query, timeout=60, trust_env=False).raise_for_status()
+        deadline = time.monotonic() + 60
+        while True:  # on a busy machine the engine can be late
+            reply = httpx.get(url, params=query, timeout=60, trust_env=False).raise_for_status()
+            if "UltraEP-Stale-Seconds" not in reply.headers or time.monotonic() > deadline:
+                return reply
 
     def post(self, route, body=None, **query):
         """To one of vLLM's own routes."""

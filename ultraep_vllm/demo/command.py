@@ -1,7 +1,9 @@
 """Send the prompts, and say what the balancer made of them."""
 
 import argparse
+import getpass
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -29,7 +31,13 @@ def run(args: argparse.Namespace) -> None:
     url = (args.url if "://" in args.url else f"http://{args.url}").rstrip("/").removesuffix("/v1")
     headers = {"Authorization": f"Bearer {args.api_key}"} if args.api_key else {}
     with httpx.Client(headers=headers, timeout=httpx.Timeout(_REPLY_SECONDS, connect=5)) as client:
-        stats = _ask(client, f"{url}/v1/ultraep/stats")
+        try:
+            stats = _ask(client, f"{url}/v1/ultraep/stats")
+        except PermissionError:
+            if args.api_key or not sys.stdin.isatty():
+                raise
+            client.headers["Authorization"] = f"Bearer {getpass.getpass('The API key of the server: ').strip()}"
+            stats = _ask(client, f"{url}/v1/ultraep/stats")
         if stats["mode"] == "none":
             raise ValueError("the server records nothing: start it with --moe-balancer ultraep or observe")
         model = _ask(client, f"{url}/v1/models")["data"][0]
@@ -66,7 +74,7 @@ def _ask(client: httpx.Client, url: str, body: object = None) -> Any:
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise OSError(f"no answer from {url} ({error}): start the server with `make serve`, or give --url") from None
     if reply.status_code == httpx.codes.UNAUTHORIZED:
-        raise ValueError("the server wants its API key: give --api-key, or set VLLM_API_KEY")
+        raise PermissionError("the server wants its API key: give --api-key, or set VLLM_API_KEY")
     if reply.status_code == httpx.codes.NOT_FOUND and body is None:
         raise ValueError(f"{url} does not exist: start vLLM with --moe-balancer ultraep, or check --url")
     if reply.is_error or "json" not in reply.headers.get("content-type", ""):

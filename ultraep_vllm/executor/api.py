@@ -50,7 +50,7 @@ class Endpoints:
             return
         # Every API server reads the whole group's totals, even with a port for each rank. So only one reports them.
         if engine_client.engine_core.client_index == engine_client.vllm_config.parallel_config.data_parallel_rank == 0:
-            self._monitor.subscribe(Metrics().update)
+            self._monitor.subscribe(Metrics().update_in_slices)
             SEAMS.wrap("EngineClient.do_log_stats", self._log_stats, on=engine_client)
 
     @asynccontextmanager

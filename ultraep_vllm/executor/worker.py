@@ -1,7 +1,8 @@
 """The balancer's life in a vLLM worker: start once the model has loaded, and answer for the counters."""
 
+import json
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -102,7 +103,12 @@ class WorkerBalancer:
             calibration.measure_plan(vllm_config, loading.layers[0], self.banks, self._group)
         name = str(vllm_config.model_config.served_model_name)
         numbers = [extract_layer_index(layer.layer_name) for layer in loading.layers]
-        self._setup = self._recorder.setup(name, self._choice.mode, shape, numbers, config.overridden)
+        given = json.dumps(
+            {name: value for name, value in asdict(config).items() if name in config.overridden}, default=str
+        )
+        self._setup = replace(
+            self._recorder.setup(name, self._choice.mode, shape, numbers, config.overridden), given=given
+        )
 
     def _announce(self) -> None:
         setup, (_, largest_batch) = self._setup, batch_limits(self._worker.vllm_config)

@@ -16,7 +16,7 @@ _SAMPLE = 20_000  # characters at the end, from which the separator is chosen
 
 def read_csv(text: str, hints: Hints) -> Source:
     sample = text.rstrip()[-_SAMPLE:]
-    separator = max("\t;,| ", key=lambda each: sum(_is_number(cell) for _, row in _split(sample, each) for cell in row))
+    separator = max("\t;,| ", key=lambda each: _fit(_split(sample, each)))
     lines = _split(text, separator)
     for at, (number, cells) in enumerate(lines):
         if is_header(cells):
@@ -42,6 +42,11 @@ def _split(text: str, separator: str) -> list[Line]:
         if cells:
             lines.append((reader.line_num, cells))
     return lines
+
+
+def _fit(lines: list[Line]) -> int:
+    """The numbers in lines that have several."""
+    return sum(count for _, cells in lines if (count := sum(map(_is_number, cells))) > 1)
 
 
 def _is_number(cell: str) -> bool:

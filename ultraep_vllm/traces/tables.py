@@ -19,7 +19,8 @@ _ROLES = {
     "rank": f"(ep|dp|tp)?(rank|gpu){_ID}",
     "expert": f"(logical)?expert{_ID}",
     "count": "(num|logical)?(counts?|loads?|tokens|tokencounts?|pairs?|hits)|numtoken",
-    "pick": "(slot|k|topk|pick|choice|token|position)(id|idx|index)?|(gate|router|routing)?(weight|score|prob)",
+    "slot": "(slot|k|topk|pick|choice)(id|idx|index)?",
+    "pick": "(token|position)(id|idx|index)?|(gate|router|routing)?(weight|score|prob)",
 }
 
 
@@ -98,7 +99,9 @@ class Table:
             found[place][expert] = found[place].get(expert, 0) + count
         if not found:
             raise TraceError("it holds no counts")
-        if is_picks and not (has_repeats and ("pick" in self._column or not self._others)):
+        # A column that we do not know may have the counts. So may 'weight' or 'token', unless rows are shown to be picks.
+        is_clear = (has_repeats or "slot" in self._column) and all(role_of(name) for name in self._header if name)
+        if is_picks and not is_clear:
             raise TraceError(f"no column is named 'count': rename the one that has the counts, of {list(self._header)}")
         return found
 

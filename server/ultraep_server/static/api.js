@@ -17,7 +17,7 @@ export function get(route, signal) {
 export async function follow(query, stop, { onEvent, onLost, onRefused }) {
   while (!stop.aborted) {
     const silence = new AbortController();
-    let timer;
+    let timer, status;
     const heard = () => {
       clearTimeout(timer);
       timer = setTimeout(() => silence.abort(), SILENCE_MS);
@@ -25,6 +25,7 @@ export async function follow(query, stop, { onEvent, onLost, onRefused }) {
     try {
       heard();
       const response = await get(`events?${new URLSearchParams(query)}`, AbortSignal.any([stop, silence.signal]));
+      status = response.status;
       if (!response.ok && onRefused(response.status)) return;
       for await (const [name, data] of response.ok ? events(response.body) : []) {
         if (stop.aborted) return;
@@ -37,7 +38,7 @@ export async function follow(query, stop, { onEvent, onLost, onRefused }) {
       clearTimeout(timer);
     }
     if (stop.aborted) return;
-    onLost();
+    onLost(status);
     await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
   }
 }

@@ -4,18 +4,18 @@ import { follow, get, hasKey, setKey } from "./api.js";
 import { byId, download, element, setText } from "./dom.js";
 import { showLayer, showPlan } from "./layer.js";
 import { showByLayer, showHeatMaps, showTimeline } from "./overview.js";
-import { watchPlacement } from "./placement.js";
+import { forgetPlacement, watchPlacement } from "./placement.js";
 import { hasLayout } from "./stages.js";
 import { showRearrangements, showSmall } from "./standing.js";
 import { showFigures, showSetup } from "./summary.js";
 import { startTheme } from "./theme.js";
 
-const STALLED_SECONDS = 30;
-const CONNECTIONS = { connecting: "Connecting", live: "Live", lost: "Reconnecting", locked: "Locked" };
+const CONNECTIONS = { connecting: "Connecting", live: "Live", stale: "Stale", lost: "Reconnecting", absent: "Off", locked: "Locked" };
+const remembered = new URLSearchParams(location.search);
 
 let connection = "connecting";
 let stream = new AbortController();
-let chosenLayer = ""; // empty: follow the most uneven one
+let chosenLayer = remembered.get("layer")?.match(/^\d+$/)?.[0] ?? ""; // empty: follow the most uneven one
 let shown = {}; // the newest event of each name
 let arriving = {};
 let redrawAll = true;
@@ -28,6 +28,7 @@ function connect() {
   stream = new AbortController();
   arriving = {};
   const query = { window: byId("window").querySelector(":checked").value, ...(chosenLayer && { layer: chosenLayer }) };
+  history.replaceState(null, "", `?${new URLSearchParams(query)}`); // so that a reload or a link keeps the view
   follow(query, stream.signal, { onEvent, onLost, onRefused });
 }
 
@@ -37,12 +38,14 @@ function onEvent(name, data) {
   // `status` closes each update. Drawing sooner could mix two servers' figures after a restart.
   if (name !== "status") return;
   shown = { ...arriving };
-  setConnection("live");
+  setConnection(data.stale ? "stale" : "live");
 }
 
-function onLost() {
+function onLost(status) {
   arriving = {};
-  setConnection("lost");
+  forgetPlacement(); // the next server may have another model
+  if (status === 404) shown = {};
+  setConnection(status === 404 ? "absent" : "lost");
 }
 
 /** Returns whether the refusal is dealt with. If not, the stream tries again. */
@@ -61,6 +64,10 @@ function onRefused(status) {
 function chooseLayer(layer) {
   chosenLayer = byId("layer").value = String(layer);
   connect();
+}
+
+function chooseWindow(name) {
+  for (const choice of byId("window").elements) if (choice.value === name) choice.checked = true;
 }
 
 function stepLayer(step) {
@@ -87,13 +94,12 @@ function redraw() {
 function problem() {
   const { error, age_seconds: age } = shown.status ?? {};
   if (connection === "lost") return "The server does not answer. This page reconnects by itself.";
-  if (error) return `The engine's counters cannot be read: ${error}`;
-  if (age === null) return "Waiting for the engine's first answer.";
-  return age > STALLED_SECONDS ? `The engine has been in one step, or silent, for over ${STALLED_SECONDS} s.` : "";
+  if (error) return `These figures are stale. ${error}`;
+  return age === null ? "Waiting for the engine's first answer." : "";
 }
 
 function draw() {
-  const { stats, history, ranks, layer, plan } = shown;
+  const { stats, history: timeline, ranks, layer, plan } = shown;
   const isOn = Boolean(stats?.layers.length);
   const hasTraffic = isOn && stats.batches > 0;
   const hasStanding = isOn && (stats.skipped_small > 0 || stats.rearranged > 0 || (hasTraffic && hasLayout(stats)));
@@ -102,7 +108,7 @@ function draw() {
     problem: problem() !== "",
     "key-form": connection === "locked",
     mode: Boolean(stats),
-    off: Boolean(stats) && !isOn,
+    off: (Boolean(stats) && !isOn) || connection === "absent",
     waiting: isOn && !hasTraffic,
     live: hasTraffic || hasStanding,
     standing: hasStanding,
@@ -114,6 +120,9 @@ function draw() {
   byId("live").classList.toggle("stale", visible.problem);
   byId("live").classList.toggle("no-prefill", !hasTraffic);
   byId("live").classList.toggle("fixed-layout", isOn && !hasLayout(stats));
+  // With no server, another window or layer cannot be shown, so the controls stay with the figures.
+  for (const control of document.querySelectorAll("#window, #layer-section .row > *")) control.disabled = connection === "lost";
+  if (connection === "lost" && stats) chooseWindow(stats.window);
   byId("connection").dataset.state = connection;
   setText({ connection: CONNECTIONS[connection], problem: problem() });
 
@@ -125,7 +134,7 @@ function draw() {
     if (needs("stats")) showFigures(stats);
     if (needs("stats")) listLayers(stats);
     if (needs("history")) watchPlacement(stats);
-    if (needs("history")) showTimeline(stats, history);
+    if (needs("history")) showTimeline(stats, timeline);
     if (needs("layer")) showByLayer(stats, layer.layer, chooseLayer);
     if (needs("layer") || needs("ranks")) showHeatMaps(stats, ranks, layer.layer, chooseLayer);
     if (needs("layer")) showLayer(stats, layer);
@@ -167,4 +176,5 @@ document.addEventListener("visibilitychange", connect);
 window.addEventListener("load", redraw); // Plotly is large, so the figures show before it has arrived
 new ResizeObserver(redraw).observe(document.querySelector(".top"));
 startTheme(redraw);
+chooseWindow(remembered.get("window"));
 connect();

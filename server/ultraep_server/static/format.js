@@ -7,6 +7,9 @@ export const moment = (unixTime) =>
   `${new Date(unixTime * 1000).toLocaleDateString("en-GB", { day: "numeric", month: "short" })} ${clock(unixTime)}`;
 export const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
 
+/** For a POSIX shell. */
+export const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'\\''`)}'`);
+
 export function percent(part, whole, digits = 1) {
   const format = { minimumFractionDigits: digits, maximumFractionDigits: digits, signDisplay: "negative" };
   return (whole ? part / whole : 0).toLocaleString("en-US", { style: "percent", ...format });

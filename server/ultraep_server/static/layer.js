@@ -7,7 +7,6 @@ import { imbalances, stages } from "./stages.js";
 import { colours } from "./theme.js";
 
 const BAR_PIXELS = 90;
-const RANKS_NAMED = 3;
 
 const bar = (x, y, color, more) => ({ type: "bar", x, y, marker: { color }, hoverinfo: "skip", ...more });
 const timesMean = { ticksuffix: "×", rangemode: "tozero" };
@@ -15,10 +14,15 @@ const meanLine = () => [
   { type: "line", xref: "paper", x0: 0, x1: 1, y0: 1, y1: 1, line: { color: colours.muted, width: 1, dash: "dot" } },
 ];
 
+/** Every rank, in runs such as "0–5, 9", so that none hides behind a pointer. */
 function rankList(ranks) {
-  const more = ranks.length > RANKS_NAMED ? ` +${ranks.length - RANKS_NAMED}` : "";
-  const named = `${ranks.length > 1 ? "ranks" : "rank"} ${ranks.slice(0, RANKS_NAMED).join(", ")}${more}`;
-  return ranks.length ? element("span", { title: ranks.join(", ") }, named) : "–";
+  const runs = [];
+  for (const rank of ranks.toSorted((left, right) => left - right)) {
+    if (runs.at(-1)?.at(-1) === rank - 1) runs.at(-1).push(rank);
+    else runs.push([rank]);
+  }
+  const named = runs.map((run) => (run.length > 2 ? `${run[0]}–${run.at(-1)}` : run.join(", "))).join(", ");
+  return element("span", { className: "ranks" }, `${ranks.length > 1 ? "ranks" : "rank"} ${named}`);
 }
 
 export function showLayer(stats, loads) {
@@ -95,7 +99,9 @@ function showHotExperts({ hot_experts: hot, expert_load: load, expert_standing: 
   const rows = hot.map(({ expert, load, shed, replicas }) => {
     const moved = element("i", { style: `width: ${percent(shed, load)}` });
     const size = element("span", { className: "bar", style: `width: ${(BAR_PIXELS * load) / hot[0].load}px` }, moved);
-    const where = rankList(replicas.map((replica) => replica.rank));
+    // The server knows where replicas went only for the batches that it still holds.
+    const nowhere = shed ? "none in recent batches" : "–";
+    const where = replicas.length ? rankList(replicas.map((replica) => replica.rank)) : nowhere;
     return [expert, rankList(standing[expert]), [shares[expert].toFixed(2), size], percent(shed, load, 0), where];
   });
   fillTable("hot-experts", rows, "This layer has had no load.");

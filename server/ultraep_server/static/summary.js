@@ -2,7 +2,7 @@
 
 import { hasKey, serverUrl } from "./api.js";
 import { byId, element, setText } from "./dom.js";
-import { bytes, count, counted, duration, percent, ratio, steps } from "./format.js";
+import { bytes, count, counted, duration, percent, quoted, ratio, steps } from "./format.js";
 import { afterName, hasLayout } from "./stages.js";
 
 const EVEN_ENOUGH = 1.05;
@@ -18,15 +18,15 @@ export function showSetup(stats) {
     mode: stats.mode,
     "waiting-reason":
       `Only batches of ${count(stats.min_tokens)} tokens or more can be planned. ` +
-      "Send a long prompt, or run this to see the charts move:",
-    "demo-command": `${hasKey() ? "VLLM_API_KEY=… " : ""}ultraep demo --url ${serverUrl.href.slice(0, -1)}`,
+      `Send a long prompt, or run this to see the charts move${hasKey() ? ". It asks for the key" : ""}:`,
+    "demo-command": [stats.program, "demo", "--url", serverUrl.href.slice(0, -1)].map(quoted).join(" "),
   });
   const origin = (name, otherwise) =>
     element("span", { className: "chip" }, stats.overridden.includes(name) ? "overridden" : otherwise);
   const settings = [
     ["Ranks", `${stats.ranks} on ${stats.device}, ${counted(stats.domains, "domain")}`],
     ["Experts", `${stats.experts}, top-${stats.top_k}, ${bytes(stats.expert_bytes)} each`],
-    ["Layout", MOVERS[stats.mover] + (stats.redundant ? `, ${count(stats.redundant)} redundant` : "")],
+    ["Layout", (stats.given.placement ? `from the placement ${stats.given.placement}` : MOVERS[stats.mover]) + (stats.redundant ? `, ${count(stats.redundant)} redundant` : "")],
     ["Slots per rank", count(stats.slots), origin("slots", "chosen")],
     ["Copy cost", counted(stats.copy_cost, "pair"), origin("copy_cost", "measured")],
     ["Smallest planned batch", counted(stats.min_tokens, "token"), origin("min_tokens", "chosen")],
@@ -71,7 +71,7 @@ export function showFigures(stats) {
     "left-alone": stats.by_plan ? `${percent(stats.left_alone, stats.by_plan, 0)} of plans used no replica.` : "",
   });
   for (const label of document.querySelectorAll(".after-name")) label.textContent = afterName(stats);
-  showWorstLayer(stats, tone === "warning");
+  showWorstLayer(stats);
 }
 
 function observed(stats, byLayout, perBatch) {
@@ -106,9 +106,8 @@ function verdict(stats) {
   return ["warning", "The load is still uneven", advice];
 }
 
-function showWorstLayer(stats, byWhatIsLeft) {
-  const imbalance = (layer) => (byWhatIsLeft ? layer.imbalance_after : layer.imbalance_before);
-  const worst = stats.layers.reduce((most, layer) => (imbalance(layer) > imbalance(most) ? layer : most));
+function showWorstLayer(stats) {
+  const worst = stats.layers.find(({ layer }) => layer === stats.most_uneven_layer);
   byId("worst").dataset.layer = worst.layer;
   byId("worst").hidden = worst.busiest_rank === null;
   setText({ worst: `Most uneven: layer ${worst.layer}, rank ${worst.busiest_rank}, expert ${worst.hottest_expert}` });

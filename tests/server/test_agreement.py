@@ -1,0 +1,155 @@
+"""The dashboard agrees with itself, and says when it does not know."""
+
+import asyncio
+import contextlib
+import json
+import shlex
+
+import httpx
+import numpy as np
+import pytest
+from fastapi import FastAPI
+from playwright.sync_api import expect
+
+from tests.server.engine import LARGE, Engine
+from tests.server.harness import Running, chromium, make_app, open_page
+from tests.server.test_page import advice_that_pays
+from ultraep_server import advisor, window
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@contextlib.contextmanager
+def watched(browser, engine, width=1400, **options):
+    with Running(make_app(engine, **options)[0]) as server, open_page(browser, server.url, width) as page:
+        yield page
+
+
+def test_under_a_warning_the_headline_the_picker_and_the_table_name_the_same_layer_and_expert(browser):
+    """Layer 0 is the most uneven before and layer 1 after. On its busiest rank, no expert is among the hottest 8."""
+    engine, first, second = (
+        Engine(layers=(0, 1), experts=32, slots=1),
+        [20] * 16 + [21] * 8 + [0] * 8,
+        [20] * 16 + [13] * 16,
+    )
+    engine.add([first, second], [[[-1], [0]], [[-1], [-1]]], [[[0], [20]], [[0], [0]]])
+    engine.totals.imbalance_planned[:] = 1.2, 1.21
+    with watched(browser, engine) as page:
+        expect(page.locator("#verdict")).to_have_attribute("data-tone", "warning")
+        expect(page.locator("#worst")).to_have_text("Most uneven: layer 0, rank 0, expert 0")
+        expect(page.locator("#layer-title")).to_have_text("Layer 0")
+        expect(page.locator("#hot-experts td:first-child")).to_have_text([*map(str, range(16, 24)), "0"])
+
+
+def test_every_replicas_rank_is_in_the_text_and_old_ones_are_explained(browser, monkeypatch):
+    monkeypatch.setattr(window, "MAX_BATCHES", 1)
+    engine, takers = Engine(**LARGE | {"layers": (0,)}), [*range(1, 40), 42, 44, 63]
+    load, slots = np.ones((1, 256), int), np.full((1, 64, 4), -1)
+    load[0, 0], slots[0, takers, 0] = 5000, 0
+    engine.add(load, slots, 100 * (slots + 1))
+    with watched(browser, engine, 380) as page:
+        where = page.locator("#hot-experts tr:first-child td:last-child")
+        expect(where).to_have_text("ranks 1\N{EN DASH}39, 42, 44, 63")
+        engine.add(load)
+        expect(where).to_have_text("none in recent batches")
+
+
+def test_advice_tells_its_states_apart_and_catches_up_when_traffic_stops(browser, monkeypatch):
+    given = {"slots": 2, "placement": "it's here.json"}
+    engine, outcomes = Engine(given=json.dumps(given)), [MemoryError("no room"), False, True]
+
+    def advise(loads, report):
+        if isinstance(outcome := outcomes.pop(0), Exception):
+            raise outcome
+        return advice_that_pays(loads, report).model_copy(update={"pays": outcome})
+
+    made = []
+    monkeypatch.setattr("ultraep_server.routes.Advisor", lambda advise: made.append(advisor.Advisor(advise)) or made[0])
+    engine.step()
+    with watched(browser, engine, advise=advise) as page:
+        page.clock.install()
+        title = page.locator("#placement-title")
+
+        def after_a_while(text):
+            for _ in range(100):
+                page.clock.run_for(4000)
+                if title.text_content() == text:
+                    return
+                page.wait_for_timeout(100)
+            expect(title).to_have_text(text)
+
+        expect(title).to_have_text("Too few batches to judge a placement")
+        expect(page.locator("#settings")).to_contain_text("from the placement it's here.json")
+        engine.step(8)
+        after_a_while("The advice on placement failed")
+        expect(page.locator("#placement-text")).to_contain_text("no room")
+        engine.step()
+        after_a_while("The placement in use still fits")
+
+        made[0]._rest_until = float("inf")
+        with page.expect_response(lambda reply: reply.url.endswith("/placement") and not reply.json()["is_current"]):
+            engine.step()
+            expect(page.locator("#batches")).to_have_text("11")
+            page.clock.run_for(31_000)
+        made[0]._rest_until = 0
+        after_a_while("A new placement would pay")
+        flags = shlex.split(page.locator("#placement-flags").text_content())
+        assert json.loads(flags[-1]) == given | {"placement": "placement.json"}
+
+
+def test_a_lost_server_keeps_the_view_honest_and_its_successor_inherits_no_advice(browser):
+    engine = Engine()
+    engine.step(8)
+    first = Running(make_app(engine, advise=advice_that_pays)[0])
+    with contextlib.ExitStack() as serving, open_page(browser, serving.enter_context(first).url) as page:
+        expect(page.locator("#placement-download")).to_be_visible()
+        serving.close()
+        expect(page.locator("#connection")).to_have_text("Reconnecting")
+        expect(page.get_by_label("Last batch")).to_be_disabled()
+        expect(page.get_by_label("Since start")).to_be_checked()
+        page.locator("#trace").scroll_into_view_if_needed()
+        expect(page.locator("#problem")).to_be_in_viewport()
+
+        with Running(FastAPI(), first.port):
+            expect(page.locator("#off")).to_be_visible()
+            expect(page.locator("#problem")).to_be_hidden()
+        (other := Engine(model="another")).step()
+        with Running(make_app(other, advise=advice_that_pays)[0], first.port):
+            expect(page.locator("#placement-title")).to_contain_text("Too few")
+            expect(page.locator("#placement-download")).to_be_hidden()
+
+
+def test_a_reload_keeps_the_layer_and_the_window(browser):
+    (engine := Engine()).step(3)
+    with watched(browser, engine) as page:
+        page.get_by_text("Last batch").click()
+        page.select_option("#layer", "3")
+        page.reload()
+        expect(page.locator("#batches")).to_have_text("1")
+        expect(page.locator("#layer-title")).to_have_text("Layer 3")
+        expect(page.locator("#layer")).to_have_value("3")
+
+
+def test_an_engine_that_fails_or_stops_is_not_live(browser):
+    class Stopping(Engine):
+        is_stopped = False
+
+        async def fetch(self, since):
+            await asyncio.sleep(3600 * self.is_stopped)
+            return await super().fetch(since)
+
+    (engine := Stopping()).step()
+    with watched(browser, engine) as page:
+        for error, state in ((None, "Live"), (RuntimeError("it died"), "Stale"), (None, "Live")):
+            engine.error = error
+            expect(page.locator("#connection")).to_have_text(state)
+        engine.is_stopped = True
+        # Under this time limit, the old wait of 30 s would fail.
+        reply = httpx.get(page.url.partition("/ultraep")[0] + "/v1/ultraep/stats", trust_env=False, timeout=20)
+        assert (reply.json()["stale"], "UltraEP-Stale-Seconds" in reply.headers) == (True, True)
+        assert "a worker has stopped" in reply.json()["error"]
+        expect(page.locator("#problem")).to_contain_text("These figures are stale")
