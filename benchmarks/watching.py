@@ -61,7 +61,7 @@ def watch(url: str, stale_at: "Synchronized[float]") -> None:
 
 
 async def measure(waiting: list[bytes], listener: socket.socket) -> tuple[list[float], float]:
-    """The processor time of each turn of the loop, and when the engine last answered."""
+    """The processor time of each busy turn of the loop, and when the engine last answered."""
     answered_at = [0.0]
 
     async def fetch(since: int) -> Report:
@@ -81,7 +81,8 @@ async def measure(waiting: list[bytes], listener: socket.socket) -> tuple[list[f
     while waiting:
         before = time.thread_time()
         await asyncio.sleep(0)
-        pauses.append(time.thread_time() - before)
+        if (pause := time.thread_time() - before) > 1e-4:
+            pauses.append(pause)
     await asyncio.sleep(STALE_LIMIT_SECONDS + 1)
     tasks[0].cancel()
     server.should_exit = server.force_exit = True
@@ -98,7 +99,7 @@ def main() -> None:
     clients.start()
     pauses, answered_at = asyncio.run(measure(waiting, listener))
     clients.kill()
-    busy = 1000 * np.array([pause for pause in pauses if pause > 1e-4])
+    busy = 1000 * np.array(pauses)
     print(f"Measured on {hardware(torch.device('cpu'))}, with {len(LARGE['layers'])} streams open.")
     print(
         f"Longest pause: {busy.max():.1f} ms (target: under {LIMIT_MS}). Median of those over 0.1 ms: {np.median(busy):.1f}."

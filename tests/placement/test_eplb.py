@@ -53,5 +53,6 @@ def test_legal_and_never_worse_than_vllms_copy(experts, replicas, groups, nodes,
     ("sizes", "message"), [((15, 4, 2, 8), "a multiple of the 8 GPUs"), ((64, 4, 2, 8), "would hold one twice")]
 )
 def test_impossible_sizes_are_refused(sizes, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=message) as raised:
         rebalance_experts(torch.tensor(EXAMPLE), *sizes)
+    assert isinstance(raised.value, AssertionError)  # as vLLM's tests of the original expect

@@ -1,5 +1,6 @@
 """The recommendation, the report, and placements for other servers."""
 
+import itertools
 import json
 import os
 import shlex
@@ -52,7 +53,7 @@ def test_the_report_opens_with_it_and_fits_a_phone(tmp_path, capsys):
         widths = lines.evaluate_all("lines => lines.map(line => parseFloat(line.style.strokeWidth))")
         assert (len(widths), (np.diff(widths) < 0).all()) == (4, True)
         titles = [each.bounding_box() for each in page.locator("h3").all()]
-        assert all(above["y"] + above["height"] < below["y"] for above, below in zip(titles, titles[1:], strict=False))
+        assert all(above["y"] + above["height"] < below["y"] for above, below in itertools.pairwise(titles))
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 

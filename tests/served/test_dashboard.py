@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 
 from tests.server.engine import HOSTILE_NAME
 from tests.server.harness import chromium, open_page, prometheus, wait_until
-from tests.support.server import ROOT, free_port
+from tests.support.server import ROOT, environment, free_port
 from tests.support.serving import balanced, tiny
 
 

@@ -83,7 +83,7 @@ def _compile(launch, targets):
             kernels[kernel.hash] = kernel
             return lambda *arguments: None
 
-        with mock.patch.object(CompiledKernel, "run", property(note)):
+        with mock.patch.multiple(CompiledKernel, run=property(note), launch_metadata=mock.DEFAULT):
             launch()
         for kernel in kernels.values():
             yield kernel.name, target, *_inspect(kernel.asm)

@@ -1,5 +1,6 @@
 """`--history`: another trace, from which the layouts are chosen once."""
 
+import itertools
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -36,7 +37,7 @@ def _read(path: Path, axes: str | None, experts: int, model: Model | None) -> Tr
         return read_trace(path, axes, experts, model)
     except TraceError:
         # `--axes` is the trace's. A history may be in another format, and totals often lack the axis of steps.
-        for other in (None, "layers,experts"):
-            with suppress(TraceError):
-                return read_trace(path, other, experts, model)
+        for other, known in itertools.product((axes, None, "layers,experts"), (experts, None)):
+            with suppress(TraceError):  # a file that is whole without `experts` is then refused as another model's
+                return read_trace(path, other, known, model)
         raise
