@@ -1,7 +1,7 @@
 """How long the dashboard holds up the API server's event loop, and how soon it marks stale figures.
 
-A made-up engine of 64 ranks, 256 experts and 60 layers reports 17 batches a second. Another process keeps one stream open
-for each layer, and asks for the stats every second.
+A made-up engine of 64 ranks, 256 experts and 60 layers reports 17 batches a second. Another process keeps a stream
+open for each layer, and asks for the stats every second.
 """
 
 import argparse
@@ -101,9 +101,7 @@ def main() -> None:
     clients.kill()
     busy = 1000 * np.array(pauses)
     print(f"Measured on {hardware(torch.device('cpu'))}, with {len(LARGE['layers'])} streams open.")
-    print(
-        f"Longest pause: {busy.max():.1f} ms (target: under {LIMIT_MS}). Median of those over 0.1 ms: {np.median(busy):.1f}."
-    )
+    print(f"Longest pause: {busy.max():.1f} ms (target: under {LIMIT_MS}). Median: {np.median(busy):.1f}.")
     print(f"Marked stale {stale_at.value - answered_at:.1f} s after the last answer (target: {STALE_LIMIT_SECONDS}).")
 
 

@@ -64,7 +64,7 @@ def compare(
     history: Floats | None,
     advance: Callable[[int], object],
 ) -> tuple[dict[str, Summary], int, int]:
-    """Each policy's summary, the slots to recommend, and EPLB's redundant experts. `redundant` is as `Eplb` takes it."""
+    """Each policy's summary, the slots to recommend, and EPLB's redundant experts. `redundant` is for `Eplb`."""
     summaries = {name: Summary(len(home), cluster.ranks) for name in NAMES}
     average, eplb, placed = (
         MovingAverage(*home.shape),

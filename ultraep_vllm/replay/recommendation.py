@@ -31,6 +31,8 @@ def recommend(speeds: dict[str, float], cluster: Cluster, experts: int, eplb_red
             f"Use {NAMES[best]}: the experts run {over_eplb:.3f} times as fast as with {NAMES['eplb']}, and "
             f"{over_none:.3f} times as fast as with no balancing (modelled)."
         )
+    if best == "eplb" and eplb_redundant > cluster.redundant:
+        text += f" But only EPLB has redundant experts here: give both the same with --redundant {eplb_redundant}."
     flags = shlex.join(["--enable-expert-parallel", *_flags(best, cluster, experts, eplb_redundant)])
     return {"policy": best, "over_eplb": over_eplb, "over_none": over_none, "flags": flags, "text": text}
 

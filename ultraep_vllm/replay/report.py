@@ -39,7 +39,8 @@ def as_html(title: str, result: dict[str, Any], summaries: dict[str, Summary], l
         f"<h1>{escape(title)}</h1>{_tags('strong', [result['recommendation']['text']])}"
         f"{_tags('pre', table.commands(result))}{_tags('p', table.warnings(result) + table.heading(result))}"
         f"<table><tr>{'<tr>'.join(lines)}</table><ul>{_tags('li', table.remarks(result))}</ul>"
-        f"<h2>Imbalance over time</h2>{step_chart}<h2>Imbalance by layer</h2>{_drawn(_lines('layer', layers, by_layer))}"
+        f"<h2>Imbalance over time</h2>{step_chart}"
+        f"<h2>Imbalance by layer</h2>{_drawn(_lines('layer', layers, by_layer))}"
         f'<h2>Load by layer and rank, over the mean</h2><div class="maps">{maps}</div></html>'
     )
 

@@ -94,7 +94,7 @@ class Source:
                 yield from () if seen.count(digest.digest()) > 1 else rows
 
         source = cls.of_rows(rows_of_distinct_ranks(), **details)
-        note = f"Counted {len(set(seen))} of {len(seen)} ranks: the others have the very same counts, so saw the same batches."
+        note = f"Counted {len(set(seen))} of {len(seen)} ranks: the others' counts show the same batches."
         return replace(source, notes=(*source.notes, note)) if len(set(seen)) < len(seen) else source
 
     @classmethod

@@ -99,7 +99,7 @@ class Table:
             found[place][expert] = found[place].get(expert, 0) + count
         if not found:
             raise TraceError("it holds no counts")
-        # A column that we do not know may have the counts. So may 'weight' or 'token', unless rows are shown to be picks.
+        # A column that we do not know may have the counts. So may 'weight', unless the rows are clearly picks.
         is_clear = (has_repeats or "slot" in self._column) and all(role_of(name) for name in self._header if name)
         if is_picks and not is_clear:
             raise TraceError(f"no column is named 'count': rename the one that has the counts, of {list(self._header)}")

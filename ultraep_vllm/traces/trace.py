@@ -95,8 +95,8 @@ def _doubts(is_loaded: NDArray[np.bool_], largest_count: float, last_step: NDArr
         yield "No count is above 1: this may be a placement's mask, and not loads."
     if last_step.min() < 0.999 * last_step.max():
         yield (
-            f"The last step's layers have {last_step.min():,.0f} to {last_step.max():,.0f} pairs, though a token passes "
-            "them all. The file may be cut short, or its axes may be others."
+            f"The last step's layers have {last_step.min():,.0f} to {last_step.max():,.0f} pairs, though a token "
+            "passes them all. The file may be cut short, or its axes may be others."
         )
 
 
