@@ -20,7 +20,7 @@ def find_model(name: str) -> Model:
         raise ValueError(f"found no config.json for {name}: give {HELP}")
     try:
         config = whole | (whole.get("text_config") or whole.get("llm_config") or {})
-        quantization = config.get("quantization_config") or _read(name, "hf_quant_config.json") or {}
+        quantization: Any = config.get("quantization_config") or _read(name, "hf_quant_config.json") or {}
         return _model(config, *_form(config, quantization.get("quantization", quantization)))
     except (TypeError, AttributeError, KeyError, ZeroDivisionError) as error:
         raise ValueError(f"the config of {name} has a field that is missing or of the wrong kind ({error!r})") from None

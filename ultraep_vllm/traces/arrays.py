@@ -41,7 +41,7 @@ def open_npz(path: Path) -> Any:
         for name in archive.namelist():
             with archive.open(name) as member:
                 is_first = np.lib.format.read_magic(member) == (1, 0)
-                read = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
+                read: Any = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
                 shape, _, dtype = read(member)
                 check_size(math.prod(shape) * -(-dtype.itemsize // 8))  # a larger item counts as several
     return np.load(path, allow_pickle=False)
