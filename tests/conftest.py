@@ -14,7 +14,7 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
         if item.get_closest_marker("slow") and not config.getoption("slow"):
-            item.add_marker(pytest.mark.skip(reason="slow: `make gpu-path` runs it"))
+            item.add_marker(pytest.mark.skip(reason="slow: `make test ARGS=--slow` runs it"))
 
 
 @pytest.fixture

@@ -36,8 +36,8 @@ def test_model_families(family, sizes, ranks, layers):
     ("flags", "ranks"),
     [
         (("-dp", 2), 2),
-        (("-dp", 2, *DEEPEP), 2),
-        (("-dp", 2, "-tp", 2), 4),
+        pytest.param(("-dp", 2, *DEEPEP), 2, marks=pytest.mark.slow),
+        pytest.param(("-dp", 2, "-tp", 2), 4, marks=pytest.mark.slow),
         (("-dp", 2, "-tp", 2, *DEEPEP), 4),
         (("-pp", 2, "-tp", 2), 2),
     ],
@@ -57,7 +57,7 @@ def test_parallelism(flags, ranks):
         assert_loopback_only(server)
 
 
-@pytest.mark.parametrize("flags", [("-tp", 2), ("-dp", 2, *DEEPEP)], ids=str)
+@pytest.mark.parametrize("flags", [("-tp", 2), pytest.param(("-dp", 2, *DEEPEP), marks=pytest.mark.slow)], ids=str)
 def test_without_balancing(flags):
     model = tiny("qwen3_moe", experts=16, top_k=4)
     with balanced(model.path, *flags, mode="none") as server:
@@ -74,6 +74,7 @@ def test_observing_moves_nothing():
     assert stats["imbalance_planned"] < 1.01 < stats["imbalance_before"]
 
 
+@pytest.mark.slow
 def test_the_triton_kernels_serve_under_the_interpreter():
     settings = STRICT | {"kernels": "triton"}
     with balanced(tiny().path, "-tp", 2, settings=settings, env={"TRITON_INTERPRET": "1"}) as server:

@@ -47,7 +47,7 @@ def test_no_process_and_no_shared_memory_is_left(number, group):
     [
         (("-tp", 2), signal.SIGKILL),
         (("-tp", 2), signal.SIGSTOP),
-        (("-dp", 2, "--all2all-backend", "deepep_high_throughput"), signal.SIGSTOP),
+        pytest.param(("-dp", 2, "--all2all-backend", "deepep_high_throughput"), signal.SIGSTOP, marks=pytest.mark.slow),
     ],
     ids=str,
 )

@@ -7,7 +7,7 @@ from tests.support.answers import complete
 from tests.support.serving import balanced, tiny
 
 
-@pytest.mark.parametrize("flags", [("-tp", 2), ("-dp", 2, "-tp", 2)], ids=str)
+@pytest.mark.parametrize("flags", [("-tp", 2), pytest.param(("-dp", 2, "-tp", 2), marks=pytest.mark.slow)], ids=str)
 def test_a_router_that_disagrees_harms_only_its_own_tokens(flags):
     """The ids change in the last layer, so no other token attends to a changed one.
 
@@ -26,7 +26,7 @@ def test_a_router_that_disagrees_harms_only_its_own_tokens(flags):
     ("mode", "flags"),
     [
         ("ultraep", ("-tp", 2)),
-        ("observe", ("-dp", 2, "-tp", 2)),
+        pytest.param("observe", ("-dp", 2, "-tp", 2), marks=pytest.mark.slow),
         ("ultraep", ("-dp", 2, "--all2all-backend", "deepep_high_throughput")),
     ],
     ids=str,

@@ -72,6 +72,7 @@ def test_tensor_parallel_with_no_settings(spawned):
     assert stats["imbalance_after"] < stats["imbalance_before"]
 
 
+@pytest.mark.slow
 def test_data_parallel_with_relay(spawned):
     # With one expert a token, a prompt of one repeated token needs a replica of that expert on every other rank.
     model = tiny("qwen3_moe", experts=16, top_k=1)

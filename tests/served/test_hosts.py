@@ -56,7 +56,10 @@ def experts_move_between_hosts(leader):
     assert (stats["domains"], stats["copies"] > 0) == (2, True)
 
 
-@pytest.mark.parametrize(("leads", "extra"), [(replicas_stay_on_their_host, ()), (experts_move_between_hosts, MOVING)])
+@pytest.mark.parametrize(
+    ("leads", "extra"),
+    [(replicas_stay_on_their_host, ()), pytest.param(experts_move_between_hosts, MOVING, marks=pytest.mark.slow)],
+)
 def test_serving(leads, extra):
     """`leads` runs on the first host."""
     flags = *SMALL, "--enable-expert-parallel", "--moe-balancer", "ultraep", "--moe-balancer-config", json.dumps(STRICT)

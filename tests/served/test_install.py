@@ -71,6 +71,7 @@ def test_a_wheel_serves(source, tmp_path):
         assert httpx.get(f"{server.url}/ultraep/app.js", trust_env=False).is_success
 
 
+@pytest.mark.slow
 def test_a_git_install_runs_offline_inference(source, tmp_path, monkeypatch):
     programs, expected = environment_with(f"git+file://{source}", tmp_path / "env"), tiny().references[0]
     for name in ("PYTHONPATH", "TRITON_INTERPRET"):

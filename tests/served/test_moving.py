@@ -29,7 +29,7 @@ def logged_loads(server, ranks=2):
     [
         (QWEN, ("-tp", 2, "--enable-eplb"), {"num_redundant_experts": 4, "use_async": False}),
         (QWEN, ("-dp", 2, *DEEPEP, "--enable-eplb"), {"num_redundant_experts": 2}),
-        ({}, ("-dp", 2, "--model-impl", "transformers"), {}),
+        pytest.param({}, ("-dp", 2, "--model-impl", "transformers"), {}, marks=pytest.mark.slow),
         ({"family": "deepseek_v3"}, ("-tp", 2, "-pp", 2), {}),
     ],
     ids=str,
@@ -43,7 +43,9 @@ def test_a_rearrangement_every_few_steps(model, flags, eplb):
     assert rearrangements(server) >= 5
 
 
-@pytest.mark.parametrize(("mode", "is_async"), [("ultraep", False), ("observe", True)])
+@pytest.mark.parametrize(
+    ("mode", "is_async"), [("ultraep", False), pytest.param("observe", True, marks=pytest.mark.slow)]
+)
 def test_vllms_policy_sees_the_load_and_evens_it(mode, is_async):
     model = tiny(**QWEN)
     eplb = {"step_interval": 8, "num_redundant_experts": 2, "use_async": is_async, "log_balancedness": True}

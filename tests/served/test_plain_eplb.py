@@ -10,7 +10,9 @@ from tests.support.server import Server
 from tests.support.serving import SMALL, tiny
 
 
-@pytest.mark.parametrize(("flags", "is_async"), [(("-tp", 2), True), (("-dp", 2), False)], ids=str)
+@pytest.mark.parametrize(
+    ("flags", "is_async"), [(("-tp", 2), True), pytest.param(("-dp", 2), False, marks=pytest.mark.slow)], ids=str
+)
 def test_the_answers_stay_and_the_balance_improves(flags, is_async):
     model = tiny("qwen3_moe", experts=16, top_k=4)
     settings = {"step_interval": 8, "num_redundant_experts": 2, "use_async": is_async, "log_balancedness": True}

@@ -120,7 +120,8 @@ def test_a_request_past_a_limit_is_refused_and_the_server_lives(server, expected
     assert_same_answers(server, [expected])
 
 
-def test_weights_cannot_be_reloaded_under_the_replicas(server):
-    reply = httpx.post(f"{server.url}/collective_rpc", json={"method": "reload_weights"}, timeout=60, trust_env=False)
+def test_weights_cannot_be_saved_with_the_replicas(server, tmp_path):
+    request = {"method": "save_sharded_state", "args": [str(tmp_path)]}
+    reply = httpx.post(f"{server.url}/collective_rpc", json=request, timeout=60, trust_env=False)
     assert reply.is_error
-    assert "reload_weights does not work under --moe-balancer ultraep" in server.log
+    assert "save_sharded_state does not work under --moe-balancer ultraep" in server.log

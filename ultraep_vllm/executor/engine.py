@@ -24,7 +24,7 @@ def _install_once() -> None:
     SEAMS.check("VllmConfig.additional_config", "WorkerWrapperBase.vllm_config")
     SEAMS.wrap("WorkerWrapperBase.init_device", _init_worker)
     SEAMS.set(f"+EngineCore.{READ_METHOD}", _report)
-    SEAMS.wrap("EngineCore.collective_rpc", _update_only_when_paused)
+    SEAMS.wrap("EngineCore.collective_rpc", _update_only_when_safe)
     port.install()
 
 
@@ -37,12 +37,15 @@ def _init_worker(original: Callable[..., None], wrapper: Any) -> None:
         attach(wrapper.worker, choice)
 
 
-def _update_only_when_paused(call: Callable[..., Any], engine: Any, method: object, *args: Any, **kwargs: Any) -> Any:
-    """Or one engine could be in a step, reading the experts of another that is already overwriting them."""
+def _update_only_when_safe(call: Callable[..., Any], engine: Any, method: object, *args: Any, **kwargs: Any) -> Any:
+    """Refuse here: when several workers fail a call, vLLM reads one error and leaves the rest to fail the next call."""
     config = engine.vllm_config
-    if method in WEIGHT_UPDATES and config.parallel_config.data_parallel_size > 1 and not engine.is_scheduler_paused():
-        choice = Choice.read(config.additional_config)
-        if choice is not None and choice.mode == "ultraep":
+    choice = Choice.read(config.additional_config) if method in WEIGHT_UPDATES else None
+    if choice is not None and choice.mode == "ultraep":
+        if "weights" in engine.model_executor.sleeping_tags:
+            raise BalancerError(f"the experts are asleep: call wake_up, with the tag 'weights', before {method}")
+        # Or one engine could be in a step, reading the experts of another that is already overwriting them.
+        if config.parallel_config.data_parallel_size > 1 and not engine.is_scheduler_paused():
             raise BalancerError(f"data-parallel engines must stand still for {method}: POST /pause, or sleep, first")
     return call(engine, method, *args, **kwargs)
 
