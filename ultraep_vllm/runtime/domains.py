@@ -51,7 +51,7 @@ def find_access(group: Group, timeout: float) -> Access:
 def _tried(group: Group, places: Sequence[Hashable], timeout: float, *, over_fabric: bool) -> Access:
     """Each rank maps a little memory of every other in the same place."""
     place = places[group.rank]
-    peers = [peer for peer, theirs in enumerate(places) if place and theirs == place and peer != group.rank]
+    peers = [peer for peer, theirs in enumerate(places) if place is not None and theirs == place and peer != group.rank]
     with group.together():
         allocator = allocator_for(group.device, over_fabric=over_fabric)
         own = allocator.create(1)
