@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from benchmarks.gpu_check import __main__ as gpu_check
 from tests.support.server import ROOT
 
@@ -29,6 +31,7 @@ def rehearsed(folder, absent, *flags):
     return finished, json.loads((folder / "gpu-check.json").read_text())["parts"]
 
 
+@pytest.mark.slow
 def test_every_part_reports(tmp_path):
     finished, parts = rehearsed(tmp_path, ABSENT)
     assert finished.returncode == 0, finished.stdout + finished.stderr

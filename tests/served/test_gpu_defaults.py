@@ -46,6 +46,7 @@ def assert_reports_while_generating(server):
     assert len({stats["skipped_small"] for stats in readings}) > 2
 
 
+@pytest.mark.slow
 def test_plain_vllm(spawned):
     with spawned(tiny().path, "--dtype", "float32") as server:
         assert_same_answers(server, tiny().references)

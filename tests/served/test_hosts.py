@@ -126,6 +126,7 @@ def test_the_layer_benchmark_measures_real_links(tmp_path):
     assert measured["microseconds"]["UltraEP"] < 1e6 < modelled["microseconds"]["UltraEP"]
 
 
+@pytest.mark.slow
 def test_the_training_example_serves_the_dashboard_and_writes_a_trace(tmp_path):
     poll = (
         "import httpx; from tests.server.harness import wait_until; "
