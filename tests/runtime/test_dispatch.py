@@ -34,9 +34,31 @@ def round_trips(group):
         results = arrived * torch.where(rows >= 0, rows + group.rank * ROWS + 1, 0).sum(1, keepdim=True)
         torch.testing.assert_close(dispatcher.combine(handle, results).wait(), x * (ids + 1).sum(1, keepdim=True))
 
+        def experts(chunk, arrived):
+            rows = dispatcher.local_rows(arrived[1], ROWS)
+            return arrived[0] * torch.where(rows >= 0, rows + group.rank * ROWS + 1, 0).sum(1, keepdim=True)
+
+        for chunks in (1, 3):
+            output = dispatcher.overlapped(dispatcher.handles(ids.tensor_split(chunks), ROWS), (x, ids), experts)
+            torch.testing.assert_close(output, x * (ids + 1).sum(1, keepdim=True))
+
 
 def test_tokens_go_once_to_each_rank_that_needs_them_and_come_back_summed():
     run_ranks(4, round_trips)
+
+
+def order_of_events(group):
+    dispatcher, events = Dispatcher(group.control), []
+    send = dispatcher.send
+    dispatcher.send = lambda *args: events.append("send") or send(*args)
+    x, ids = batch(group.rank, 30, group.size)
+    handles = dispatcher.handles(ids.tensor_split(3), ROWS)
+    dispatcher.overlapped(handles, [x], lambda chunk, arrived: events.append(chunk) or arrived[0])
+    return events
+
+
+def test_the_next_chunk_is_under_way_while_one_is_computed():
+    assert run_ranks(2, order_of_events)[0] == ["send", "send", 0, "send", 1, 2]
 
 
 def test_copies_in_bfloat16_are_added_in_float32():

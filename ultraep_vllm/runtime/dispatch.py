@@ -5,7 +5,8 @@ its tokens in the order of the senders, and each sender's in their own order. Al
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Generic, TypeVar
 
 import torch
@@ -23,10 +24,15 @@ _FP8 = torch.float8_e4m3fn
 class Handle:
     """Where one batch's tokens go. It serves any number of sends and combines."""
 
-    tokens: Bags  # those to send, rank after rank
+    tokens: int
+    order: torch.Tensor  # the tokens to send, rank after rank
     sent: list[int]  # for each rank
     received: list[int]
-    loads: list[int]  # the pairs that each of this rank's rows receives
+    loads: list[int] = field(default_factory=list)  # the pairs that each of this rank's rows receives
+
+    @cached_property
+    def _bags(self) -> Bags:
+        return Bags(self.order, self.tokens)
 
 
 class Transfer(Generic[T]):
@@ -61,8 +67,8 @@ class Dispatcher:
         handles = []
         for need, numbers in zip(needs, sizes, strict=True):
             to_each, from_each = numbers[: self.ranks], numbers[self.ranks : 2 * self.ranks]
-            tokens = Bags(need.nonzero_static(size=sum(to_each))[:, 1], need.shape[1])
-            handles.append(Handle(tokens, to_each, from_each, numbers[2 * self.ranks :]))
+            order = need.nonzero_static(size=sum(to_each))[:, 1]
+            handles.append(Handle(need.shape[1], order, to_each, from_each, numbers[2 * self.ranks :]))
         return handles
 
     def _loads(self, ids: torch.Tensor, rows: int) -> torch.Tensor:
@@ -73,7 +79,7 @@ class Dispatcher:
 
     def send(self, handle: Handle, *tensors: torch.Tensor) -> Transfer[list[torch.Tensor]]:
         """Send rows of any `tensors` [tokens, width], as the bytes of one message."""
-        message = torch.cat([handle.tokens.spread(_bytes(tensor)) for tensor in tensors], 1)
+        message = torch.cat([handle._bags.spread(_bytes(tensor)) for tensor in tensors], 1)
         arrived = message.new_empty(sum(handle.received), message.shape[1])
         work = dist.all_to_all_single(arrived, message, handle.received, handle.sent, self._group, async_op=True)
 
@@ -93,11 +99,29 @@ class Dispatcher:
         work = dist.all_to_all_single(
             _bytes(arrived), message, handle.sent, handle.received, self._group, async_op=True
         )
-        return Transfer(work, lambda: handle.tokens.collect(arrived))
+        return Transfer(work, lambda: handle._bags.collect(arrived))
 
     def local_rows(self, ids: torch.Tensor, rows: int) -> torch.Tensor:
         """Received ids as rows of this rank, and -1 for other ranks' experts."""
         return torch.where(ids // rows == self.rank, ids % rows, -1)
+
+    def overlapped(
+        self,
+        handles: Sequence[Handle],
+        tensors: Sequence[torch.Tensor],
+        compute: Callable[[int, list[torch.Tensor]], torch.Tensor],
+    ) -> torch.Tensor:
+        """Send `tensors` chunk by chunk, and combine `compute(chunk, received)`. Other chunks travel meanwhile."""
+        parts = zip(
+            *(tensor.split_with_sizes([handle.tokens for handle in handles]) for tensor in tensors), strict=True
+        )
+        arriving, returning = self.send(handles[0], *next(parts)), []
+        for chunk, handle in enumerate(handles):
+            arrived = arriving.wait()
+            if chunk + 1 < len(handles):
+                arriving = self.send(handles[chunk + 1], *next(parts))
+            returning.append(self.combine(handle, compute(chunk, arrived)))
+        return torch.cat([transfer.wait() for transfer in returning])
 
 
 def to_fp8(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
