@@ -33,7 +33,7 @@ def start(arguments, environment):
 
         wrap(owner, name, timed)
 
-    os.environ.update(environment, VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS="0")
+    os.environ.update(environment, VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS="0")  # its graphs are thrown away
     takes(TritonAttentionImpl, "forward", lambda impl, layer, query, *_: len(query) * ATTENTION_SECONDS_A_TOKEN)
     takes(CudaCommunicator, "all_reduce", lambda *_: SUM_SECONDS)
     takes(PyNcclCommunicator, "broadcast", lambda *_: BROADCAST_SECONDS)

@@ -14,7 +14,7 @@ from tests.cuda_platform.recipes import RECIPES
 from tests.support.server import ROOT
 from ultraep_vllm.hardware import GPUS
 from ultraep_vllm.runtime.costs import Costs
-from ultraep_vllm.runtime.tuning import default_min_tokens, reachable_min_tokens
+from ultraep_vllm.runtime.tuning import reachable_min_tokens
 
 PAGE = ROOT / "docs" / "recipes.md"
 TOKENS = 64
@@ -93,12 +93,12 @@ def on_two_ranks(flags):
 def row(recipe, built):
     model = recipe.checkpoint.on(recipe.gpu)
     sizes = Costs.modelled(model, GPUS[recipe.gpu]), recipe.ranks, model.experts, model.top_k
-    least = default_min_tokens(*sizes) if built.moves else reachable_min_tokens(*sizes, built.largest)
-    assert least <= built.largest or built.moves, f"nothing would be balanced in {recipe}"
+    least = reachable_min_tokens(*sizes, built.largest)
+    assert least <= 0.75 * built.largest, f"few batches or none would reach the threshold of {recipe}"
     stock, ours = (name.replace("Experts", "") for name in (built.stock, built.ours))
     cells = [recipe.number, f"{recipe.checkpoint.name}, {recipe.checkpoint.form.removesuffix(' ct')}"]
     cells += [recipe.gpu.upper(), f"`{recipe.flags}`", stock, "same" if ours == stock else f"**{ours}**"]
-    cells += [f"{least:,} of {built.largest:,}" if least <= built.largest else "none", "yes" if built.moves else "no"]
+    cells += [f"{least:,} of {built.largest:,}", "yes" if built.moves else "no"]
     return f"| {' | '.join(map(str, cells))} |\n"
 
 

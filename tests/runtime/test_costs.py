@@ -36,7 +36,19 @@ def test_deepseek_v3_on_an_h100():
 
 def test_a_threshold_comes_into_reach_only_where_the_most_uneven_routing_would_gain():
     def least(largest, read=0, top_k=1):
-        return reachable_min_tokens(Costs(copy=700, read=read), ranks=8, experts=16, top_k=top_k, largest=largest)
+        return reachable_min_tokens(
+            Costs(700, read, window_per_load=0), ranks=8, experts=16, top_k=top_k, largest=largest
+        )
 
     assert [least(8192), least(4096), least(1000), least(700)] == [5600, 2048, 800, 5600]
     assert [least(4096, read=300), least(600, top_k=8)] == [5600, 700]
+
+
+def test_a_threshold_comes_down_to_where_a_hidden_copy_could_split_a_hot_expert():
+    def least(largest, **window):
+        return reachable_min_tokens(Costs(1600, 160, 700, **window), ranks=16, experts=256, top_k=8, largest=largest)
+
+    hidden = {"window": 1600, "window_per_load": 0}
+    assert [least(largest, **hidden) for largest in (65536, 8192, 2048, 1024)] == [5120, 4096, 1280, 5120]
+    assert least(2048, window=800, window_per_load=1) == 1600  # where the window has grown to a copy
+    assert least(2048, window=1599, window_per_load=0) == 5120

@@ -32,12 +32,16 @@ def measure_plan(config: VllmConfig, layer: BalancedLayer, banks: Sequence[Obser
     calibrate_plan(banks, group, lambda ids: layer.plan_only(ids, weights[: len(ids)]), tokens, is_captured=is_captured)
 
 
-def bring_in_reach(config: VllmConfig, banks: Sequence[Observer]) -> None:
-    """Lower a `min_tokens` that no batch would reach. The cost model still chooses each batch's route."""
+def bring_in_reach(config: VllmConfig, layers: Sequence[BalancedLayer], banks: Sequence[Observer]) -> None:
+    """Lower a `min_tokens` that few batches would reach. The cost model still chooses each batch's route."""
     recorder, (_, largest) = banks[0].router.recorder, batch_limits(config)
     tuning, experts = recorder.tuning, recorder.map
-    least = reachable_min_tokens(tuning.costs, experts.rows.ranks, experts.experts, tuning.top_k, largest)
+    # An observer has no table, and would pay for a plan in every batch that only a prefetch could help.
+    costs = replace(tuning.costs, window=0, window_per_load=0) if tuning.always_plans else tuning.costs
+    least = reachable_min_tokens(costs, experts.rows.ranks, experts.experts, tuning.top_k, largest)
     adopt(banks, replace(tuning, min_tokens=least))
+    for layer in layers if config.parallel_config.use_ubatching else ():
+        layer.only_microbatches = range(least, tuning.min_tokens)
 
 
 def measure_window(runner: Any, layers: Sequence[BalancedLayer], banks: Sequence[Observer], group: Group) -> None:
@@ -48,7 +52,8 @@ def measure_window(runner: Any, layers: Sequence[BalancedLayer], banks: Sequence
     largest, is_cpu = config.scheduler_config.max_num_batched_tokens, current_platform.is_cpu()
     # One line serves all sizes, so it is that of the way in which most of the planned ones run.
     middle = (min(tuning.min_tokens // layers[0].moe_config.dp_size, largest) + largest) // 2
-    is_cut = _graph_mode(config, middle) == CUDAGraphMode.PIECEWISE
+    # A microbatch never runs in pieces.
+    is_cut = _graph_mode(config, middle) == CUDAGraphMode.PIECEWISE and not config.parallel_config.use_ubatching
     large, passes = min(largest, _MOST_CPU_TOKENS) if is_cpu else largest, []
     for tokens in (large, -(-large // 4)) * 2:  # twice, as the first time may compile
         with _unplanned(banks), _watched(layers, gaps := Gaps(group.device), is_cut=is_cut) as sizes:

@@ -6,7 +6,7 @@ from typing import ClassVar, Protocol
 import torch
 from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
-from vllm.v1.worker.ubatching import dbo_current_ubatch_id
+from vllm.v1.worker.ubatching import dbo_current_ubatch_id, dbo_enabled
 
 from ultraep_vllm.executor.batch import mask_padding, padding_of, tokens_of_all_ranks
 from ultraep_vllm.executor.collectives import adopt_first_routing, sum_counts
@@ -40,6 +40,8 @@ class BalancedLayer(torch.nn.Module):
     physical_id: torch.Tensor | None = None  # in a draft model's layer with idle slots: each position's, and then -1
     rows_of: Callable[[int], list[int]] | None = None  # once it has slots: this rank's rows for an expert's new weights
     watch: Watch | None = None
+    # Sizes that are large only as microbatches. An unsplit batch that small runs in pieces, which hide no prefetch.
+    only_microbatches = range(0)
     waits_for_all: ClassVar[bool] = False  # its kernel includes the all-to-all, and so waits for the busiest rank
     _banks: Sequence[Observer] = ()
 
@@ -89,6 +91,8 @@ class BalancedLayer(torch.nn.Module):
         tokens = tokens_of_all_ranks(ids, config)
         if self.watch:
             self.watch.begin(tokens)
+        if tokens in self.only_microbatches and not dbo_enabled():  # all ranks split a batch, or none does
+            tokens = self.only_microbatches.start - 1
         _, is_large, is_planned = self._balancer.route_for(self._layer, tokens)
         if is_planned and self._must_agree:
             ids, weights = ids.contiguous(), weights.contiguous()

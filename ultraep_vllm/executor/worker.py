@@ -155,12 +155,13 @@ class WorkerBalancer:
         self.mover.warm_up()
         self._setup = replace(self._setup, mover=self.mover.name)
         if self._choice.config.copy_cost is None:  # before the graphs are captured, as each keeps its route
-            if self.mover.name == "none" and self._choice.config.min_tokens is None:
-                calibration.bring_in_reach(self._worker.vllm_config, self.banks)
-                self._setup = replace(self._setup, min_tokens=self._recorder.tuning.min_tokens)
             calibration.measure_window(self._worker.model_runner, self.loading.layers, self.banks, self._group)
-            costs = self._recorder.tuning.costs
-            self._setup = replace(self._setup, window=costs.window, window_per_load=costs.window_per_load)
+            if self._choice.config.min_tokens is None:
+                calibration.bring_in_reach(self._worker.vllm_config, self.loading.layers, self.banks)
+            costs, least = self._recorder.tuning.costs, self._recorder.tuning.min_tokens
+            self._setup = replace(
+                self._setup, min_tokens=least, window=costs.window, window_per_load=costs.window_per_load
+            )
         if self._group.rank == 0:
             self._announce()
         result = warm_up()

@@ -97,8 +97,9 @@ def line_under(points: Mapping[float, float]) -> tuple[float, float]:
 
 
 def adopt(banks: Sequence[Observer], tuning: Tuning) -> None:
-    """Route by `tuning` from now on, with no history."""
+    """Route by `tuning` from now on, with no history. Graphs of before, such as a memory profile's, must be gone."""
     banks[0].router.recorder.settle()
     banks[0].router.recorder.tuning = tuning
     for balancer in banks:
+        balancer.router.forecasts.unpin()
         balancer.router.forget()

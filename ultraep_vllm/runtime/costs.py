@@ -70,6 +70,14 @@ class Costs:
         # Nor does it help to move load while most experts only wait for their weights.
         return math.ceil(max(self.time(0, 1) / imbalance_removed * ranks, self.read * experts) / top_k)
 
+    def prefetch_break_even(self, hottest: float, ranks: int, experts: int, top_k: int) -> float:
+        """The tokens from which a copy is hidden, and an expert of `hottest` times the mean load is worth splitting."""
+        unhidden = max(self.planner_copy - self.window, 0)
+        if unhidden and not self.window_per_load:
+            return math.inf
+        mean_load = unhidden and unhidden / self.window_per_load
+        return math.ceil(max(mean_load * ranks, 2 * self.read * experts / hottest) / top_k)  # each half needs a read
+
 
 @njit(nogil=True, cache=True)
 def _rounds(plans: Table, standing: int, fewest_relayed: int) -> NDArray[np.float64]:

@@ -128,6 +128,10 @@ class Forecasts:
         for layer, route in routes.items():
             self._pinned.setdefault(route.size, {})[layer] = route
 
+    def unpin(self) -> None:
+        """No graph that was captured so far will be replayed."""
+        self._pinned.clear()
+
     def take_up(self, size: int, forecast: Forecast) -> None:
         if size in self._pinned and size not in self._routes:  # so far only replays have had it
             self._first_routes(size, any(route.is_large for route in self._pinned[size].values()))

@@ -21,6 +21,7 @@ from ultraep_vllm.runtime.store import ExpertStore
 
 # Below this a batch is too short for its experts' time to follow its load, however cheap a copy is.
 MIN_TOKENS_FLOOR = 64
+_HOTTEST = 8  # assumed: the load of a layer's hottest expert, over the mean
 REPEATS = 7
 # About 2 ms of a GPU's time, in which the launches queue up, so that the host's time stays out of a figure.
 HEAD_START_CYCLES = 4_000_000
@@ -59,12 +60,14 @@ def default_min_tokens(costs: Costs, ranks: int, experts: int, top_k: int) -> in
 
 
 def reachable_min_tokens(costs: Costs, ranks: int, experts: int, top_k: int, largest: int) -> int:
-    """For ranks that nothing else would balance. Their largest batches count, if the most uneven routing would gain."""
+    """The default, lowered towards half of the `largest` batch, as far as such batches could gain from a replica."""
     usual, most_uneven = default_min_tokens(costs, ranks, experts, top_k), min(ranks, experts / top_k)
-    if usual <= largest or most_uneven <= 2:
-        return usual
-    least = max(MIN_TOKENS_FLOOR, largest // 2, costs.break_even(most_uneven - 1, ranks, experts, top_k))
-    return least if least <= largest else usual
+    # A prefetch needs no plan, and a few experts compute for long while the rest still wait for their weights.
+    useful = costs.prefetch_break_even(min(_HOTTEST, experts / top_k), ranks, experts, top_k)
+    if usual > largest and most_uneven > 2:
+        useful = min(useful, costs.break_even(most_uneven - 1, ranks, experts, top_k))
+    least = max(MIN_TOKENS_FLOOR, largest // 2, useful)
+    return min(int(least), usual) if least <= largest else usual
 
 
 def tune(store: ExpertStore, shape: ExpertShape, config: BalancerConfig) -> Tuning:

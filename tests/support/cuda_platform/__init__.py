@@ -18,10 +18,12 @@ operators     vLLM's compiled operators and Triton kernels do nothing, so activa
 conversions   Marlin's and Humming's repacking, FlashInfer's interleaving of block scales and DeepGEMM's layout of them
               keep shapes and experts, but not values. torch rounds to FP8. Humming works out no tile sizes.
               Latent attention's weights are left as loaded.
-experts       The router draws skewed ids. FlashInfer's three bf16 expert kernels only note which rows they would read,
-              and take a made-up time, which `executor.timing` reads from events. No quantized kernel runs.
+experts       The router draws skewed ids. FlashInfer's and Triton's bf16 expert kernels only note which rows they would
+              read, and take a made-up time, which `executor.timing` reads from events. No quantized kernel runs.
 nccl          NCCL's library, and torch's NCCL groups, are gloo. vLLM's and FlashInfer's own all-reduces are off.
-all2all       DeepEP's and FlashInfer's buffers. Their limits and their handling of ids go unchecked.
+all2all       FlashInfer's buffers. Their limits and their handling of ids go unchecked.
+deep_ep       DeepEP's buffers, likewise. Neither mode has a stream of its own, or buffers that it uses in turn.
+microbatches  The threads of `--enable-dbo` are real, but their stream for communication is never behind.
 pools         The pools of sleep mode's allocator.
 workers       No checkpoint is read. The ranks meet through a file, and vLLM's executor and queues do not run.
 engine        Attention is Triton's, and the compiler's backend is the eager one, so Inductor and its passes do not run.

@@ -1,23 +1,11 @@
-"""DeepEP's and FlashInfer's all-to-all buffers. vLLM's code around them is built, but only one carries tokens.
-
-That one is FlashInfer's one-sided buffer, the default on Blackwell.
-"""
+"""FlashInfer's all-to-all buffers. Only the one-sided one, the default on Blackwell, carries tokens."""
 
 import functools
-import importlib.machinery
-import os
-import sys
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
 from torch.nn.functional import pad
-
-
-def install_deep_ep():
-    """DeepEP is in vLLM's image but not in its wheel. Call this before vLLM looks for it."""
-    sys.modules["deep_ep"] = mock.MagicMock(__spec__=importlib.machinery.ModuleSpec("deep_ep", None))
-    os.environ["EP_DISABLE_GIN"] = "1"  # there is no network card to ask
 
 
 def install():

@@ -1,9 +1,12 @@
-"""The router's kernel and FlashInfer's bf16 expert kernels. They compute nothing, but note what they find as they run.
+"""The router's kernel and five bf16 expert kernels. They compute nothing, but note what they find as they run.
 
 Every weight of an expert is that expert's mark, so a row says whose weights it holds, however they were shuffled.
 """
 
 import torch
+from vllm.model_executor.layers.fused_moe import modular_kernel
+from vllm.model_executor.layers.fused_moe.experts.fused_batched_moe import BatchedTritonExperts
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
@@ -37,6 +40,8 @@ def install():
     flashinfer.cute_dsl_fused_moe_bf16 = _cute_dsl
     flashinfer.fused_moe.cutlass_fused_moe = _cutlass
     flashinfer.fused_moe.trtllm_bf16_routed_moe = _trt_llm
+    TritonExperts.apply = BatchedTritonExperts.apply = _triton
+    modular_kernel.PIN_MEMORY = False  # inside a custom operator, `host_tensors` does not see that it is asked for
 
 
 def _load_marks(load, loader, model, config):
@@ -83,6 +88,12 @@ def _trt_llm(*, topk_ids, gemm1_weights, gemm2_weights, local_num_experts, local
     output = torch.empty_like(options["hidden_states"])
     _serve(topk_ids[0], (gemm1_weights, gemm2_weights), own, options["num_experts"], output)
     return output
+
+
+def _triton(kernel, *, w1, w2, topk_ids, output, global_num_experts, expert_tokens_meta, **options):
+    ids = expert_tokens_meta.expert_num_tokens.ids if isinstance(kernel, BatchedTritonExperts) else topk_ids
+    own = range(kernel.moe_config.ep_rank * len(w1), (kernel.moe_config.ep_rank + 1) * len(w1))
+    _serve(ids, (w1, w2), own, global_num_experts, output)
 
 
 def _serve(ids, weights, own, experts, output):

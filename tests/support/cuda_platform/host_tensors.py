@@ -12,6 +12,10 @@ def install():
     torch.Tensor.pin_memory = lambda tensor: tensor.clone()
     torch.Tensor.is_pinned = lambda tensor: True
     torch.Tensor.record_stream = lambda tensor, stream: None
+    follow_this_thread()
+
+
+def follow_this_thread():
     _OnHost().__enter__()
 
 

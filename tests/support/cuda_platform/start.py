@@ -6,7 +6,7 @@ import sys
 from multiprocessing.connection import Connection
 
 from tests.support import gpu
-from tests.support.cuda_platform import all2all, devices, host_tensors, network, processes
+from tests.support.cuda_platform import all2all, deep_ep, devices, host_tensors, network, processes
 from tests.support.gpu import torch_streams
 
 # What most runs would otherwise import for themselves.
@@ -31,18 +31,18 @@ def _install_under_vllm(described):
     torch_streams.install(gpu.install(described.capability))
     gpu.torch_cuda.use_driver_memory()
     devices.install(described)
-    all2all.install_deep_ep()
+    deep_ep.install()
 
 
 def _install_in_vllm():
     from vllm.model_executor.layers.quantization import get_quantization_config
 
-    from tests.support.cuda_platform import conversions, experts, nccl, operators, pools, workers
+    from tests.support.cuda_platform import conversions, experts, microbatches, nccl, operators, pools, workers
 
     for module in _PRELOADED:
         importlib.import_module(module)
     get_quantization_config("fp8")  # this imports every quantization method
-    for each in (all2all, conversions, experts, nccl, operators, pools, workers, host_tensors):
+    for each in (all2all, conversions, experts, microbatches, nccl, operators, pools, workers, host_tensors):
         each.install()
 
 

@@ -5,7 +5,7 @@ import ctypes
 import threading
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _push_mode
 from torch.utils._pytree import tree_leaves
 
 from tests.support.gpu import streams
@@ -46,6 +46,11 @@ def use_driver_memory():
 def enqueue(run):
     """Work on the current stream that is not a kernel or an operator, such as a collective."""
     _gpu.queue.submit(_gpu.objects[current.handle], run)
+
+
+def follow_this_thread():
+    """Make the operators of a new thread part of any capture too, for as long as the thread lives."""
+    _push_mode(_CapturedOperators())
 
 
 class CUDAGraph:
