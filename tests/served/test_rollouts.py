@@ -92,12 +92,19 @@ def test_writes_into_the_live_tensors_find_each_expert():
         assert_balanced_answers(server, first.references)
 
 
-def test_a_reload_that_vllm_would_not_carry_out_is_refused_and_loses_nothing():
+def test_a_refused_call_loses_nothing_and_does_not_fail_the_next_call(tmp_path):
     model = tiny("gpt_oss")
+    refused = {
+        "restart with the new weights": {"method": "reload_weights"},
+        "send a checkpoint's": {"method": "reload_weights", "args": [None, None, False]},
+        "save_tensorized_model does not work": {"method": "save_tensorized_model", "args": [str(tmp_path)]},
+    }
     with balanced(model.path, "-tp", 2, env=DEVELOPER) as server:
-        assert not server.post("collective_rpc", {"method": "reload_weights"}).is_success
+        for advice, request in refused.items():
+            assert not server.post("collective_rpc", request).is_success
+            assert advice in server.log
+            call(server, "collective_rpc", {"method": "check_health"})
         assert_balanced_answers(server, model.references)
-    assert "restart with the new weights" in server.log
 
 
 def test_a_reload_keeps_a_placement_of_experts_that_do_not_divide(tmp_path):

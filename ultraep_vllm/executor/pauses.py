@@ -13,7 +13,7 @@ import torch.distributed as dist
 from vllm.distributed import get_ep_group
 from vllm.logger import init_logger
 
-from ultraep_vllm.executor.engine import WEIGHT_UPDATES
+from ultraep_vllm.executor.calls import WEIGHT_UPDATES
 from ultraep_vllm.executor.loading import Loading
 from ultraep_vllm.executor.seams import SEAMS
 from ultraep_vllm.runtime.errors import BalancerError
@@ -59,12 +59,6 @@ class Pauses:
         self._pause()
 
     def _update(self, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not kwargs.get("is_checkpoint_format", args[2] if len(args) > 2 else True):
-            raise BalancerError("weights in a kernel's format do not say whose rows they are: send a checkpoint's")
-        model = self._worker.model_config
-        if model.hf_text_config.model_type == "gpt_oss" and model.quantization is None:
-            # Its loader copies into the placeholders of a reload, and vLLM then only warns.
-            raise BalancerError("vLLM would keep unquantized gpt-oss's old experts: restart with the new weights")
         self._pause_to_write()
         return update(*args, **kwargs)
 

@@ -47,16 +47,7 @@ def attach(worker: Any, choice: Choice) -> None:
     SEAMS.wrap("GPUModelRunner.execute_model", life.run_and_finish, on=worker.model_runner)
     if choice.mode == "ultraep":
         follow_reloads()
-        for method in ("save_sharded_state", "save_tensorized_model"):
-            SEAMS.wrap(f"Worker.{method}", _refuse, on=worker)
     SEAMS.set(f"+Worker.{READ_METHOD}", life.report, on=worker)
-
-
-def _refuse(method: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-    raise BalancerError(
-        f"{method.__name__} does not work under --moe-balancer ultraep, whose ranks hold slots and moved experts: "
-        "save from a server without the balancer"
-    )
 
 
 class WorkerBalancer:
