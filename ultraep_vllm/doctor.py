@@ -148,7 +148,10 @@ def _findings(group: Group, task: _Task) -> Iterator[str]:
     yield from _break_even(balancer, group, task.name, model)
     if task.json and group.rank == 0:
         text = json.dumps({name: getattr(balancer.router.recorder.tuning.costs, name) for name in COST_NAMES}, indent=2)
-        print(text, flush=True) if task.json == _PRINTED else write_whole(task.json, text + "\n")
+        if task.json == _PRINTED:
+            print(text, flush=True)
+        else:
+            write_whole(task.json, text + "\n")
 
 
 def _access_lines(access: Access) -> Iterator[str]:

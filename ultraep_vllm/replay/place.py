@@ -9,6 +9,7 @@ from ultraep_vllm.hardware import Model
 from ultraep_vllm.placement import Placement, export
 from ultraep_vllm.placement.homes import MovingAverage, choose_homes
 from ultraep_vllm.replay.arguments import add_cluster_arguments, cluster_for, read_inputs
+from ultraep_vllm.replay.table import WARNING
 from ultraep_vllm.report import sum_into
 from ultraep_vllm.runtime.expert_map import linear_homes
 from ultraep_vllm.traces import Trace
@@ -37,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
     else:
         print(text, end="")
 
-    warnings = (f"Warning: {each}" for each in trace.warnings)
+    warnings = (f"{WARNING}{each}" for each in trace.warnings)
     print(trace.described((model or trace.recording).top_k), *warnings, *trace.notes, sep="\n", file=sys.stderr)
     linear = linear_homes(len(home), trace.experts, cluster.ranks)
     for name, size in (("domains", cluster.domain_size), ("ranks", 1)):

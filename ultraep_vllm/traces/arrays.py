@@ -92,14 +92,12 @@ def from_ids(requests: Sequence[NDArray[Any]], hints: Hints) -> Source:
     if any(_has_repeats(ids) for ids in requests):
         raise TraceError("a token would pick one expert twice, so these are not ids [tokens, layers, top_k]")
     seen = {int(each) for ids, mask in zip(requests, is_pick, strict=True) for each in np.unique(ids[mask])}
-    first, experts, notes = hints.ids(seen)
+    first, experts, notes = hints.ids(seen, lists_idle=False)
     check_size(len(requests) * layers * experts)
     counts = np.zeros((len(requests), layers, experts), np.int64)
     for step, layer in np.ndindex(len(requests), layers):
         picks = requests[step][:, layer][is_pick[step][:, layer]]
         counts[step, layer] = np.bincount(picks.astype(np.int64) - first, minlength=experts)
-    guess = f"Took {experts} experts from the highest id; give --experts if the model has more."
-    notes = notes if hints.experts else (guess,)
     return Source.of(counts, recording=Recording(top_k=top_k), notes=notes, is_of_ids=True)
 
 

@@ -30,8 +30,11 @@ class Hints:
     experts: int | None = None
     model: Model | None = None
 
-    def ids(self, seen: Collection[int]) -> tuple[int, int, tuple[str, ...]]:
-        """For a file that names only the experts that it saw: the first id, the number of experts, and any notes."""
+    def ids(self, seen: Collection[int], *, lists_idle: bool = True) -> tuple[int, int, tuple[str, ...]]:
+        """For a file that names only the experts that it saw: the first id, the number of experts, and any notes.
+
+        lists_idle: a file of this kind with no gap in its ids is taken to name every expert.
+        """
         lowest, highest = min(seen, default=0), max(seen, default=0)
         if lowest > 0 and highest == self.experts:
             return 1, highest, ("The experts' ids start at 1 in the file, and at 0 here.",)
@@ -40,7 +43,8 @@ class Hints:
         if self.experts is None and lowest > 0:
             raise TraceError(f"its expert ids go from {lowest} to {highest}, and may start at 0 or 1: give --experts")
         guess = f"Took {highest + 1} experts from the highest id; give --experts if the model has more."
-        return 0, self.experts or highest + 1, () if self.experts or len(seen) > highest else (guess,)
+        is_known = self.experts or (lists_idle and len(seen) > highest)
+        return 0, self.experts or highest + 1, () if is_known else (guess,)
 
 
 @dataclass(frozen=True)
