@@ -14,7 +14,7 @@ from ultraep_vllm.placement.simulation import Cluster, Simulation
 from ultraep_vllm.replay.history import as_traffic
 from ultraep_vllm.runtime.costs import Costs
 from ultraep_vllm.runtime.expert_map import Rows
-from ultraep_vllm.runtime.tuning import default_min_tokens
+from ultraep_vllm.runtime.tuning import default_min_tokens, reachable_min_tokens
 
 # DeepSeek-V3's FP8 experts on an H100 with NVLink, whatever the traffic. A pair takes 0.073 us there.
 COSTS = Costs(copy=1622, read=222, plan=681, window=1362, window_per_load=0.8)
@@ -39,7 +39,9 @@ def shares_of_bound(race: Race, folder: Path) -> dict[str, float]:
 def _default_server(race: Race, experts: int) -> Cluster:
     slots = Rows.for_experts(experts, race.ranks, redundant=race.redundant).slots
     cluster = Cluster(race.ranks, slots, race.domain_size, COSTS, redundant=race.redundant, top_k=race.top_k)
-    return replace(cluster, min_tokens=default_min_tokens(COSTS, race.ranks, experts, race.top_k), always_plans=False)
+    sizes = COSTS, race.ranks, experts, race.top_k
+    least = reachable_min_tokens(*sizes, race.tokens) if race.is_decode else default_min_tokens(*sizes)
+    return replace(cluster, min_tokens=least, always_plans=False)
 
 
 def _ours(history: np.ndarray, batches: np.ndarray, cluster: Cluster) -> float:

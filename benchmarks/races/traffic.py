@@ -25,11 +25,12 @@ class Race:
     domain_size: int
     redundant: int
     tokens: int  # of a batch, over all ranks
+    is_decode: bool = False  # the server can schedule no larger batch, as in llm-d's decode instance
 
     @property
     def setup(self) -> str:
         domains = f" in domains of {self.domain_size}" if self.domain_size < self.ranks else ""
-        return f"{self.traffic}, {self.ranks} ranks{domains}, +{self.redundant}"
+        return f"{self.traffic}, {self.ranks} ranks{domains}, +{self.redundant}{', decode' * self.is_decode}"
 
     @property
     def top_k(self) -> int:
@@ -82,3 +83,4 @@ TARGETS: dict[Race, float | None] = {
     }.items()
     for tokens, target in targets.items()
 }
+TARGETS |= {Race(traffic, 16, 8, 0, 2048, is_decode=True): None for traffic in RECORDINGS}
