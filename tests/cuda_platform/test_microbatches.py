@@ -33,6 +33,7 @@ def serve(arguments, steps, read=0, plan=0):
     from tests.support.cuda_platform import experts
     from tests.support.cuda_platform.engine import Engine
 
+    experts.replace_tritons()
     wrap(TritonAttentionImpl, "forward", lambda run, *args, **kw: enqueue(lambda: spend(ATTENTION_SECONDS)))
     wrap(calibration.Gaps, "__init__", lambda init, gaps, device: init(gaps, torch.device("cuda")))
     tuning._read_seconds = lambda *_: read * experts.PAIR_SECONDS

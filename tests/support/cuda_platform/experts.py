@@ -40,6 +40,10 @@ def install():
     flashinfer.cute_dsl_fused_moe_bf16 = _cute_dsl
     flashinfer.fused_moe.cutlass_fused_moe = _cutlass
     flashinfer.fused_moe.trtllm_bf16_routed_moe = _trt_llm
+
+
+def replace_tritons():
+    """Not always, because Triton's interpreter can run the real one."""
     TritonExperts.apply = BatchedTritonExperts.apply = _triton
     modular_kernel.PIN_MEMORY = False  # inside a custom operator, `host_tensors` does not see that it is asked for
 
