@@ -17,12 +17,14 @@ _GROUPED = {
     "topk_group": 1,
 }
 _V4 = {"topk_method": "noaux_tc", "layer_types": ["sliding_attention"], "mlp_layer_types": ["moe"]}
+_MINIMAX_ROUTER = {"scoring_func": "sigmoid", "use_routing_bias": True, "rotary_dim": 64}
 # For each model type: its class, what its config calls the number of experts and their width, and other settings.
 _FAMILIES = {
     "deepseek_v3": ("DeepseekV3", "n_routed_experts", "moe_intermediate_size", _GROUPED),
     "deepseek_v4": ("DeepseekV4", "n_routed_experts", "moe_intermediate_size", _V4),
     "qwen3_moe": ("Qwen3Moe", "num_experts", "moe_intermediate_size", {"norm_topk_prob": True}),
     "qwen3_next": ("Qwen3Next", "num_experts", "moe_intermediate_size", {"layer_types": ["full_attention"]}),
+    "minimax_m2": ("MiniMaxM2", "num_local_experts", "intermediate_size", _MINIMAX_ROUTER),
     "llama4_text": ("Llama4", "num_local_experts", "intermediate_size", {}),
     "nemotron_h": (
         "NemotronH",
@@ -82,10 +84,12 @@ _CODER = Checkpoint("Qwen3-Coder-480B", "qwen3_moe", _shape(160, 8, 6144, 2560))
 _QWEN = Checkpoint("Qwen3-235B", "qwen3_moe", MODELS["qwen3-235b"], "bf16")
 _NEXT = Checkpoint("Qwen3-Next", "qwen3_next", _shape(512, 10, 2048, 512), "bf16")
 _QWEN_35 = Checkpoint("Qwen3.5-397B", "qwen3_next", _shape(512, 10, 4096, 1024), "nvfp4")
+_MINIMAX = Checkpoint("MiniMax-M2.7", "minimax_m2", _shape(256, 8, 3072, 1536))
 _SCOUT = Checkpoint("Llama-4-Scout", "llama4_text", _shape(16, 1, 5120, 8192), "fp8 modelopt")
 _NEMOTRON = Checkpoint("Nemotron-3-Super", "nemotron_h", _shape(512, 22, 1024, 2688), "nvfp4")
 _GPT_OSS = Checkpoint("gpt-oss-120b", "gpt_oss", MODELS["gpt-oss-120b"], "gpt-oss")
 _DEEP_GEMM = "--moe-backend deep_gemm --all2all-backend"
+_SPECULATING = "-dp 4 --speculative-config.num_speculative_tokens 1 --speculative-config.method"
 _MEGA = "-dp 8 --moe-backend deep_gemm_mega_moe"
 
 
@@ -109,12 +113,16 @@ RECIPES = [
     Recipe(1, _R1, "h200", "-tp 8"),
     Recipe(1, _R1, "h200", "-dp 8"),
     Recipe(2, _CODER, "h200", "-dp 8"),
+    Recipe(2, replace(_QWEN_35, form="fp8 block"), "h200", "-dp 8"),
+    Recipe(2, _MINIMAX, "h200", "-dp 8"),
     Recipe(3, _QWEN, "h200", "-tp 8"),
     Recipe(4, _KIMI, "h200", "-dp 16 --data-parallel-size-local 8 --max-num-batched-tokens 8192"),
     Recipe(5, _R1, "h200", f"-dp 16 {_DEEP_GEMM} deepep_high_throughput"),
     Recipe(6, _V4_FLASH, "h200", "-dp 4 --max-num-batched-tokens 16384"),
     Recipe(6, _KIMI_INT4, "h200", "-tp 8"),
     Recipe(7, replace(_R1, form="nvfp4"), "b200", "-dp 4"),
+    Recipe(7, _QWEN_35, "b200", "-dp 4"),
+    Recipe(7, replace(_KIMI_INT4, form="nvfp4"), "b200", "-dp 4"),
     Recipe(8, replace(_R1, form="nvfp4"), "b200", "-tp 4"),
     Recipe(8, _GLM, "b200", "-tp 8"),
     Recipe(9, _GPT_OSS, "b200", "-tp 8"),
@@ -129,7 +137,8 @@ RECIPES = [
     Recipe(16, _V4_FLASH, "b200", _MEGA),
     Recipe(17, _V4_FLASH, "h200", "-dp 8 --enable-sleep-mode --max-num-batched-tokens 16384"),
     Recipe(18, _V4_FLASH, "b200", f"{_MEGA} VLLM_USE_RUST_FRONTEND=1"),
-    Recipe(19, _QWEN_35, "b200", "-dp 4 --speculative-config.method mtp --speculative-config.num_speculative_tokens 1"),
+    Recipe(19, _QWEN_35, "b200", f"{_SPECULATING} mtp"),
+    Recipe(19, _QWEN_35, "b200", f"{_SPECULATING} ngram"),
     Recipe(
         20,
         _R1,

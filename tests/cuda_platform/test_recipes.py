@@ -76,9 +76,12 @@ def run_all(machines, function, commands):
     together, results = defaultdict(list), {}
     for index, (recipe, words) in enumerate(zip(RECIPES, commands, strict=True)):
         lasting = (
-            word for word in words if word.startswith(("deepep", "VLLM_USE_FLASH")) or word in ("--enable-eplb", "mtp")
+            word
+            for word in words
+            if word.startswith(("deepep", "VLLM_USE_FLASH")) or word in ("--enable-eplb", "mtp", "ngram")
         )
-        together[recipe.machine, *words[2:4], *lasting].append(index)
+        top_k = recipe.checkpoint.shape.top_k * (recipe.gpu == "b200" and words[2] == "-dp")  # of FlashInfer's buffer
+        together[recipe.machine, *words[2:4], top_k, *lasting].append(index)
     for (machine, _, ranks, *_), indices in together.items():
         found = machines[machine].run(for_each, function, [commands[index] for index in indices], ranks=int(ranks))
         results |= dict(zip(indices, found[0], strict=True))

@@ -41,7 +41,6 @@ def assert_compares(folder, model, *flags):
     assert len(set(texts)) > 1, "answers that are all alike would agree by chance"
 
 
-@pytest.mark.slow
 def test_a_tiny_model(tmp_path):
     assert_compares(tmp_path, tiny(**QWEN).path, "--warm-up-steps", 0)
 

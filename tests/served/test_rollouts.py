@@ -118,25 +118,20 @@ def test_a_reload_keeps_a_placement_of_experts_that_do_not_divide(tmp_path):
         assert [list(layer) for layer in homes(server)] == home
 
 
-def worker_bytes(server):
-    """Shared memory counts once."""
-    return sum(each.memory_full_info().pss for each in server.processes() if "Worker" in " ".join(each.cmdline()))
-
-
 def test_sleep_frees_the_experts_and_twenty_rounds_keep_memory_flat():
     models, experts = (tiny(**LARGE), tiny(**LARGE, seed=1)), 2 * 16 * 3 * 2048 * 64 * 4
     with balanced(models[0].path, "-tp", 2, "--enable-sleep-mode", env=DEVELOPER) as server:
         awake, handles = [], []
         for number in range(1, 21):
-            before = worker_bytes(server)
+            before = server.memory("Worker")
             call(server, "sleep", level=2 - number % 2)
             if number % 2 == 0:
-                assert before - worker_bytes(server) > 0.95 * experts
+                assert before - server.memory("Worker") > 0.95 * experts
             call(server, "wake_up")
             reload(server, model := models[number % 2])
             expected = model.references[4]
             assert complete(server, expected.prompt_ids, 2)[0].token_ids == expected.tokens[:2]
-            awake.append(worker_bytes(server))
+            awake.append(server.memory("Worker"))
             handles.append(sum(each.num_fds() for each in server.processes()))
         assert_balanced_answers(server, model.references)
     assert min(awake[-6:]) == pytest.approx(min(awake[2:8]), abs=experts / 4), awake
