@@ -17,7 +17,9 @@ import re
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -45,10 +47,15 @@ class Compiled:
 
 
 def compile_launches(launch, targets=tuple(TARGETS)):
-    """Every kernel that `launch()` starts, for each target. It runs in a new process, with no other driver."""
+    """Every kernel that `launch()` starts, for each target. Each target has a new process, with no other driver."""
+    with ThreadPoolExecutor() as pool:
+        return [kernel for kernels in pool.map(partial(_compile_apart, launch), targets) for kernel in kernels]
+
+
+def _compile_apart(launch, target):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_INTERPRET": "0"}
     with tempfile.NamedTemporaryFile() as result:
-        command = [sys.executable, "-m", __spec__.name, result.name, launch.__module__, launch.__name__, *targets]
+        command = [sys.executable, "-m", __spec__.name, result.name, launch.__module__, launch.__name__, target]
         finished = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert finished.returncode == 0, finished.stderr[-6000:]
         return [Compiled(*fields) for fields in pickle.load(result)]
