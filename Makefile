@@ -17,7 +17,7 @@ serve: .venv/.installed
 
 test: .venv/.installed-dev
 	-.ci/install-tools
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 # The GPU's code path without a GPU: compiled kernels, streams and graphs, vLLM's CUDA worker, and the real model.
 gpu-path: .venv/.installed-dev

@@ -60,6 +60,7 @@ def start(arguments):
     from tests.support.cuda_platform import layers, workers
 
     with workers.started(workers.engine_config([*arguments, *BALANCED, *GIVEN])) as worker:
+        torch.compiler.set_stance("force_eager")  # or a conversion of the dense weights is compiled first
         worker.load_model()
     (layer,), router = worker.ultraep.loading.layers, worker.ultraep.banks[0].router
     top_k = layer.moe_config.experts_per_token

@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -16,6 +17,13 @@ from tests.support.serving import SMALL, eplb_config, granite, tiny
 QWEN = {"family": "qwen3_moe", "experts": 16, "top_k": 4}
 BRIEFLY = "--prompts", 4, "--input-tokens", 200, "--output-tokens", 6, "--concurrency", 2, "--rounds", 1
 PLANNED = "--moe-balancer-config", '{"min_tokens": 32, "copy_cost": 1}'
+
+
+@pytest.fixture
+def folder():
+    """Not `tmp_path`: vLLM's sockets go here too, and their paths must be short."""
+    with tempfile.TemporaryDirectory() as name:
+        yield Path(name)
 
 
 def started(folder, model, *flags):
@@ -41,17 +49,18 @@ def assert_compares(folder, model, *flags):
     assert len(set(texts)) > 1, "answers that are all alike would agree by chance"
 
 
-def test_a_tiny_model(tmp_path):
-    assert_compares(tmp_path, tiny(**QWEN).path, "--warm-up-steps", 0)
+@pytest.mark.slow
+def test_a_tiny_model(folder):
+    assert_compares(folder, tiny(**QWEN).path, "--warm-up-steps", 0)
 
 
 @pytest.mark.slow
-def test_the_real_model(tmp_path):
-    assert_compares(tmp_path, granite(), "--model-impl", "transformers", "--warm-up-steps", 20)
+def test_the_real_model(folder):
+    assert_compares(folder, granite(), "--model-impl", "transformers", "--warm-up-steps", 20)
 
 
-def test_ctrl_c_leaves_no_server_behind(tmp_path):
-    process = started(tmp_path, tiny(**QWEN).path)
+def test_ctrl_c_leaves_no_server_behind(folder):
+    process = started(folder, tiny(**QWEN).path)
     while len(children := psutil.Process(process.pid).children(recursive=True)) < 4:  # an engine and two workers too
         assert process.poll() is None, process.communicate()
         time.sleep(0.2)
