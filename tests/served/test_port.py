@@ -1,5 +1,6 @@
 """The routes without vLLM's API server, and the metrics where every rank has a port."""
 
+import re
 import socket
 import subprocess
 import sys
@@ -15,6 +16,10 @@ import sys, httpx, vllm
 model, port = sys.argv[1:]
 llm = vllm.LLM(model, tensor_parallel_size=2, enable_expert_parallel=True, max_model_len=512, moe_balancer="ultraep",
     moe_balancer_config={"port": int(port), "min_tokens": 32, "copy_cost": 1})
+try:
+    llm.llm_engine.engine_core.save_sharded_state(model)
+except Exception as error:
+    print("refused:", error)
 llm.generate([{"prompt_token_ids": list(range(200))}], vllm.SamplingParams(max_tokens=2))
 url, key = f"http://127.0.0.1:{port}/v1/ultraep/stats", {"Authorization": "Bearer secret"}
 print("found:", httpx.get(url, timeout=60).status_code, httpx.get(url, headers=key, timeout=60).json()["batches"])
@@ -47,6 +52,7 @@ def test_a_program_that_uses_llm():
     # The output ends only when every process that holds it has.
     done = subprocess.run([sys.executable, "-c", OFFLINE, tiny().path, port], env=env, capture_output=True, timeout=300)
     assert b"found: 401 1" in done.stdout, (done.stdout + done.stderr).decode()[-6000:]
+    assert re.search(b"refused:.*save_sharded_state does not work", done.stdout)
 
 
 def test_a_port_that_is_taken_stops_the_start_before_the_weights_load():
