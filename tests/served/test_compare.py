@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -29,7 +30,9 @@ def folder():
 def started(folder, model, *flags):
     words = Path(sys.executable).with_name("ultraep"), "compare", model, "-tp", 2, *SMALL, *BRIEFLY, *flags
     env, pipe = environment({"TMPDIR": folder}), subprocess.PIPE
-    return subprocess.Popen(list(map(str, words)), env=env, stdout=pipe, stderr=pipe, text=True)
+    # A shell starts background jobs with Ctrl-C ignored, which the command would inherit.
+    hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    return subprocess.Popen(list(map(str, words)), env=env, stdout=pipe, stderr=pipe, text=True, preexec_fn=hear_ctrl_c)
 
 
 def assert_compares(folder, model, *flags):
