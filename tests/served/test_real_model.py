@@ -17,7 +17,7 @@ def test_granite_gives_the_same_answers_on_even_ranks(tmp_path):
     expected = reference(model, [text[:200]])
     flags = "-tp", 2, "--enable-expert-parallel", "--dtype", "float32", "--max-model-len", 4096
     with Server(model, *flags, "--moe-balancer", "none") as server:
-        unbalanced_bytes = server.memory("Worker")
+        unbalanced_bytes = server.workers_memory()
         assert_same_answers(server, expected)
 
     flags += "--moe-balancer", "ultraep", "--moe-balancer-config.poison_slots", "true", *spy.FLAGS
@@ -26,7 +26,7 @@ def test_granite_gives_the_same_answers_on_even_ranks(tmp_path):
     with Server(model, *flags, env={spy.FOLDER_VARIABLE: tmp_path}) as server:
         # Most of the margin is numba and Triton. Slots in every layer would be 24 times the slots, and homes twice 96.
         assert (
-            server.memory("Worker") - unbalanced_bytes
+            server.workers_memory() - unbalanced_bytes
             < 9 * 2 * server.stats()["slots"] * server.stats()["expert_bytes"]
         )
         for start in (1000, 11000):

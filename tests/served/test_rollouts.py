@@ -123,15 +123,15 @@ def test_sleep_frees_the_experts_and_twenty_rounds_keep_memory_flat():
     with balanced(models[0].path, "-tp", 2, "--enable-sleep-mode", env=DEVELOPER) as server:
         awake, handles = [], []
         for number in range(1, 21):
-            before = server.memory("Worker")
+            before = server.workers_memory()
             call(server, "sleep", level=2 - number % 2)
             if number % 2 == 0:
-                assert before - server.memory("Worker") > 0.95 * experts
+                assert before - server.workers_memory() > 0.95 * experts
             call(server, "wake_up")
             reload(server, model := models[number % 2])
             expected = model.references[4]
             assert complete(server, expected.prompt_ids, 2)[0].token_ids == expected.tokens[:2]
-            awake.append(server.memory("Worker"))
+            awake.append(server.workers_memory())
             handles.append(sum(each.num_fds() for each in server.processes()))
         assert_balanced_answers(server, model.references)
     assert min(awake[-6:]) == pytest.approx(min(awake[2:8]), abs=experts / 4), awake

@@ -67,7 +67,7 @@ def test_mixed_requests_with_cancellations_while_experts_move(pytestconfig):
     with balanced(path, *flags, env=faults.RESTLESS) as server, ThreadPoolExecutor(8) as pool:
         for part in np.array_split(np.arange(count), 4):
             list(pool.map(request, part.tolist(), timeout=600))
-            memory.append(server.memory())
+            memory.append(sum(process.memory_full_info().uss for process in server.processes()))
             layouts.add(homes(server))
         stats = server.stats()
     print(f"{count:,} requests made {stats['copies']:,} copies; MiB after each quarter: {[m // MIB for m in memory]}")

@@ -124,13 +124,11 @@ class Server:
                     found.append(process)
         return found
 
-    def memory(self, title=""):
-        """The bytes of the processes with this in their title. What they share counts once, and files not at all."""
-        chosen = [each.pid for each in self.processes() if title in " ".join(each.cmdline())]
-        lines = [line.split() for pid in chosen for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()]
-        sizes = [int(kib) * 1024 for name, kib, *_ in lines if name in ("Pss_Anon:", "Pss_Shmem:")]
-        assert sizes
-        return sum(sizes)
+    def workers_memory(self):
+        """In bytes. Shared memory counts once."""
+        workers = [each for each in self.processes() if "Worker" in " ".join(each.cmdline())]
+        assert workers
+        return sum(each.memory_full_info().pss for each in workers)
 
     def listening(self):
         """The (address, port) of every listening TCP socket of those processes."""
