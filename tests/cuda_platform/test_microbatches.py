@@ -17,10 +17,10 @@ from ultraep_vllm.runtime import calibration, tuning
 BUDGET, READ, PLAN, ATTENTION_SECONDS = 128, 40, 100, 1000
 COMMON = [
     *(*BALANCED, "--moe-balancer-config.kernels", "triton", "-ep", "-dp", 2, "--enable-dbo"),
-    *("--max-model-len", 256, "--max-num-batched-tokens", BUDGET, "--no-async-scheduling"),
+    *("--max-model-len", 256, "--max-num-batched-tokens", BUDGET),
 ]
 DECODE = [
-    *("--all2all-backend", "deepep_low_latency", "--block-size", 16),
+    *("--all2all-backend", "deepep_low_latency"),
     *("-cc.decode_cudagraph_capture_request_sizes", [BUDGET], "-cc.prefill_cudagraph_capture_token_sizes", [64]),
 ]
 PREFILL = ["--all2all-backend", "deepep_high_throughput", "--dbo-prefill-token-threshold", 100, "--enable-eplb"]
@@ -53,7 +53,7 @@ def serve(arguments, steps, read=0, plan=0):
 
 
 def pairs_in_banks(ranks, step):
-    """For each microbatch, its pairs in each bank of slots. Every pair must have met its own expert's weights, once."""
+    """For each microbatch, its pairs in each bank of slots. Each expert's weights must have met as many as chose it."""
     steps, rows, experts = [rank.steps[step] for rank in ranks], ranks[0].rows, ranks[0].setup.experts
     microbatches = len(steps[0].routed) // LAYERS
     in_banks = torch.zeros(microbatches, rows.banks, dtype=torch.int64)
@@ -92,6 +92,17 @@ def test_both_microbatches_of_a_replayed_decode_use_prefetched_replicas_in_their
         assert report.totals.expert_load.sum(1).tolist() == [4 * 2 * BUDGET * TOP_K] * LAYERS
         assert not report.batches.is_planned.any()
         assert not report.batches.is_exposed[:, 1:].any()
+
+
+def test_in_a_decode_each_pair_meets_its_own_experts_weights(decode):
+    for steps in zip(*(rank.steps for rank in decode), strict=True):
+        for turn in range(turns := len(steps[0].routed)):
+            chosen = torch.cat([each.routed[turn] for each in steps])
+            found, first = (
+                sum(each.served[turn][1] for each in steps),
+                1 + turn * LAYERS // turns * decode[0].setup.experts,
+            )
+            assert found[found != 0].tolist() == (first + chosen[chosen >= 0]).tolist() != []
 
 
 def test_an_unsplit_batch_of_that_size_runs_in_pieces_and_stays_small(decode):
