@@ -18,7 +18,7 @@ class Failed(ValueError):
 
     def __init__(self, what: str, log: Path) -> None:
         # vLLM's warnings quote errors that might come, such as one about too many open files.
-        text = re.sub(r".*\bWARNING\b.*", "", log.read_text(errors="replace"))
+        text = re.sub(r"(?m)^.*\bWARNING\b.*", "", log.read_text(errors="replace"))
         found = re.search(r"\b\w*(Error|Exception|error): .*", text)
         super().__init__(f"{what}{f' ({found[0].strip()})' if found else ''}. Its log is {log}")
 
