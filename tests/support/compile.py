@@ -71,29 +71,28 @@ def kernels_in(paths):
     return jitted - {ast.unparse(used) for used in (*(call.func for call in calls), *combiners)}
 
 
-def _compile(launch, targets):
+def _compile(launch, target):
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import CompiledKernel
 
-    for target in targets:
-        absent_gpu = SimpleNamespace(
-            get_current_device=lambda target=target: target,
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda target=target: GPUTarget(*TARGETS[target]),
-            get_active_torch_device=lambda: SimpleNamespace(type="cpu"),
-        )
-        triton.runtime.driver.set_active(absent_gpu)
-        kernels = {}
+    absent_gpu = SimpleNamespace(
+        get_current_device=lambda: target,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget(*TARGETS[target]),
+        get_active_torch_device=lambda: SimpleNamespace(type="cpu"),
+    )
+    triton.runtime.driver.set_active(absent_gpu)
+    kernels = {}
 
-        def note(kernel, kernels=kernels):
-            kernels[kernel.hash] = kernel
-            return lambda *arguments: None
+    def note(kernel):
+        kernels[kernel.hash] = kernel
+        return lambda *arguments: None
 
-        with mock.patch.multiple(CompiledKernel, run=property(note), launch_metadata=mock.DEFAULT):
-            launch()
-        for kernel in kernels.values():
-            yield kernel.name, target, *_inspect(kernel.asm)
+    with mock.patch.multiple(CompiledKernel, run=property(note), launch_metadata=mock.DEFAULT):
+        launch()
+    for kernel in kernels.values():
+        yield kernel.name, target, *_inspect(kernel.asm)
 
 
 def _inspect(stages):
@@ -113,5 +112,5 @@ def _number(prefix, text):
 
 
 if __name__ == "__main__":
-    path, module, function, *chosen = sys.argv[1:]
-    Path(path).write_bytes(pickle.dumps(list(_compile(getattr(importlib.import_module(module), function), chosen))))
+    path, module, function, target = sys.argv[1:]
+    Path(path).write_bytes(pickle.dumps(list(_compile(getattr(importlib.import_module(module), function), target))))
