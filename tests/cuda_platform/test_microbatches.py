@@ -12,7 +12,7 @@ from tests.support.cuda_platform.models import LAYERS, TOP_K, tiny_model
 from tests.support.gpu.torch_cuda import enqueue
 from tests.support.gpu.torch_streams import spend
 from ultraep_vllm.patching import wrap
-from ultraep_vllm.runtime import calibration, tuning
+from ultraep_vllm.runtime import balancer, calibration, tuning
 
 BUDGET, READ, PLAN, ATTENTION_SECONDS = 128, 40, 100, 1000
 COMMON = [
@@ -33,6 +33,13 @@ def serve(arguments, steps, read=0, plan=0):
     from tests.support.cuda_platform import experts
     from tests.support.cuda_platform.engine import Engine
 
+    def note_sent(route, *args):
+        ids = route(*args)
+        enqueue(lambda: sent.append(ids.clone()))
+        return ids
+
+    sent = []
+    wrap(balancer.Observer, "route", note_sent)
     experts.replace_tritons()
     wrap(TritonAttentionImpl, "forward", lambda run, *args, **kw: enqueue(lambda: spend(ATTENTION_SECONDS)))
     wrap(calibration.Gaps, "__init__", lambda init, gaps, device: init(gaps, torch.device("cuda")))
@@ -42,27 +49,30 @@ def serve(arguments, steps, read=0, plan=0):
     wrap(gpu.installed().queue, "replay", lambda replay, *args: replays.append(1) or replay(*args))
     recorder = engine.worker.ultraep.banks[0].router.recorder
     for requests, *tokens in steps:
-        for log in (replays, experts.routed, experts.served):
+        for log in (replays, experts.routed, sent, experts.served):
             log.clear()
         for _ in range(requests):
             engine.add_request(*tokens)
         engine.step()
-        logs = {"routed": list(experts.routed), "served": list(experts.served), "replays": len(replays)}
-        seen.append(SimpleNamespace(**logs, report=recorder.report(None)))
+        logs = {"routed": list(experts.routed), "sent": list(sent), "served": list(experts.served)}
+        seen.append(SimpleNamespace(**logs, replays=len(replays), report=recorder.report(None)))
     return SimpleNamespace(steps=seen, setup=engine.worker.ultraep._setup, rows=recorder.map.rows)
 
 
 def pairs_in_banks(ranks, step):
-    """For each microbatch, its pairs in each bank of slots. Each expert's weights must have met as many as chose it."""
+    """For each microbatch, its pairs in each bank of slots. Every pair must have met its own expert's weights, once."""
     steps, rows, experts = [rank.steps[step] for rank in ranks], ranks[0].rows, ranks[0].setup.experts
     microbatches = len(steps[0].routed) // LAYERS
     in_banks = torch.zeros(microbatches, rows.banks, dtype=torch.int64)
     for turn in range(LAYERS * microbatches):
         layer, microbatch = divmod(turn, microbatches)
-        chosen = torch.cat([each.routed[turn].flatten() for each in steps])
-        ids, marks = (torch.cat([each.served[turn][part].flatten() for each in steps]) for part in range(2))
-        assert sorted(marks[marks != 0].tolist()) == sorted((1 + layer * experts + chosen[chosen >= 0]).tolist()) != []
-        slot = ids[marks != 0] % rows.per_rank - rows.standing
+        chosen, sent = (torch.cat([getattr(each, log)[turn] for each in steps]) for log in ("routed", "sent"))
+        found = torch.zeros(chosen.shape)
+        for rank, (_, marks) in enumerate(each.served[turn] for each in steps):  # pairs arrive in the order sent
+            found[sent // rows.per_rank == rank] = marks[marks != 0]
+        assert found.any()
+        assert found.tolist() == (1 + layer * experts + chosen).where(chosen >= 0, 0).tolist()
+        slot = sent[sent >= 0] % rows.per_rank - rows.standing
         in_banks[microbatch] += (slot[slot >= 0] // rows.slots).bincount(minlength=rows.banks)
     return in_banks
 
@@ -92,17 +102,6 @@ def test_both_microbatches_of_a_replayed_decode_use_prefetched_replicas_in_their
         assert report.totals.expert_load.sum(1).tolist() == [4 * 2 * BUDGET * TOP_K] * LAYERS
         assert not report.batches.is_planned.any()
         assert not report.batches.is_exposed[:, 1:].any()
-
-
-def test_in_a_decode_each_pair_meets_its_own_experts_weights(decode):
-    for steps in zip(*(rank.steps for rank in decode), strict=True):
-        for turn in range(turns := len(steps[0].routed)):
-            chosen = torch.cat([each.routed[turn] for each in steps])
-            found, first = (
-                sum(each.served[turn][1] for each in steps),
-                1 + turn * LAYERS // turns * decode[0].setup.experts,
-            )
-            assert found[found != 0].tolist() == (first + chosen[chosen >= 0]).tolist() != []
 
 
 def test_an_unsplit_batch_of_that_size_runs_in_pieces_and_stays_small(decode):
