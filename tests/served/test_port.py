@@ -17,7 +17,7 @@ model, port = sys.argv[1:]
 llm = vllm.LLM(model, tensor_parallel_size=2, enable_expert_parallel=True, max_model_len=512, moe_balancer="ultraep",
     moe_balancer_config={"port": int(port), "min_tokens": 32, "copy_cost": 1})
 try:
-    llm.llm_engine.engine_core.save_sharded_state(model)
+    llm.llm_engine.engine_core.save_sharded_state(f"{model}-saved")
 except Exception as error:
     print("refused:", error)
 llm.generate([{"prompt_token_ids": list(range(200))}], vllm.SamplingParams(max_tokens=2))
