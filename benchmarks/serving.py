@@ -270,48 +270,35 @@ def paired_ratio(speeds: list[float], baseline_speeds: list[float]) -> Estimate 
     return None if mean is None else Estimate._make(map(ratio_of, mean))
 
 
-def is_precise(case_to_speeds: dict[Case, list[float]], phase: int, within: float) -> bool:
-    """Whether each of the phase's ratios that has a target is known within this share."""
-    for case, baseline, target in RATIOS:
-        if target and case.phase == phase and case in case_to_speeds and baseline in case_to_speeds:
-            ratio = paired_ratio(case_to_speeds[case], case_to_speeds[baseline])
-            if ratio is None or ratio.high > ratio.value * (1 + within):
-                return False
-    return True
+def is_precise(case_to_speeds: dict[Case, list[float]], within: float) -> bool:
+    """Whether these cases have a ratio with a target, and each such ratio is known within this share."""
+    ratios = [
+        paired_ratio(case_to_speeds[case], case_to_speeds[baseline])
+        for case, baseline, target in RATIOS
+        if target and case in case_to_speeds and baseline in case_to_speeds
+    ]
+    return bool(ratios) and all(ratio and ratio.high <= ratio.value * (1 + within) for ratio in ratios)
 
 
-def run_rounds(
+def run_phase(
     cases: list[Case],
     servers: dict[ServerKey, Server],
     control: WorkerControl,
     text: list[int],
     args: argparse.Namespace,
-) -> tuple[dict[Case, list[float]], Counter[str], dict[Case, dict[str, Any]]]:
-    """Each case's tokens a second in each round, the CPU seconds by "case name/part of the work", and our `stats`."""
-    rounds = []
-    for phase in sorted({case.phase for case in cases}):
-        # The race's servers are warm already. The others get a round numbered -1, which does not count.
-        first_round = 0 if phase else -1
-        # One more, after the last, reads our server's own figures.
-        rounds += [(phase, number) for number in range(first_round, args.rounds + 1)]
-
-    rng = random.Random(0)
+) -> tuple[dict[Case, list[float]], Counter[str]]:
+    """Each case's tokens a second in each round, and the API servers' CPU seconds by "case name/API server"."""
+    rng = random.Random(cases[0].phase)
     case_to_speeds: dict[Case, list[float]] = {case: [] for case in cases}
     seconds_spent = Counter[str]()
-    case_to_stats = {}
-    for phase, number in tqdm(rounds, desc="rounds", leave=False):
-        phase_cases = [case for case in cases if case.phase == phase]
-        if number == args.rounds:
-            for case in phase_cases:
-                if case.mode == "ultraep":
-                    case_to_stats[case] = servers[case.server_key].get("stats", window="recent").json()
-            continue
-        if number >= MIN_ROUNDS and is_precise(case_to_speeds, phase, args.within):
-            continue
+    # The race's servers are warm already. The others get a round numbered -1, which does not count.
+    for number in tqdm(range(0 if cases[0].is_race else -1, args.rounds), desc="rounds", leave=False):
+        if number >= MIN_ROUNDS and is_precise(case_to_speeds, args.within):
+            break
         is_counted = number >= 0
         start = rng.randrange(len(text) - args.tokens)
         prompt = text[start : start + args.tokens]
-        for case in rng.sample(phase_cases, len(phase_cases)):
+        for case in rng.sample(cases, len(cases)):
             label = CASE_TO_NAME[case] if is_counted else WARM_UP_LABEL
             draw = 1 + number // BATCHES_PER_DRAW if case.changes else 0
             control.set_routing(label, case.skew, offset=start, draw=draw, is_aimed=case.changes == "aimed")
@@ -319,6 +306,28 @@ def run_rounds(
             if is_counted:
                 case_to_speeds[case].append(speed)
                 seconds_spent[f"{label}/API server"] += api_seconds
+    return case_to_speeds, seconds_spent
+
+
+def run_phases(
+    cases: list[Case],
+    servers: dict[ServerKey, Server],
+    control: WorkerControl,
+    text: list[int],
+    args: argparse.Namespace,
+) -> tuple[dict[Case, list[float]], Counter[str], dict[Case, dict[str, Any]]]:
+    """Each case's tokens a second in each round, the CPU seconds by "case name/part of the work", and our `stats`."""
+    case_to_speeds = {}
+    seconds_spent = Counter[str]()
+    case_to_stats = {}
+    for phase in sorted({case.phase for case in cases}):
+        phase_cases = [case for case in cases if case.phase == phase]
+        speeds, api_seconds = run_phase(phase_cases, servers, control, text, args)
+        case_to_speeds |= speeds
+        seconds_spent += api_seconds
+        for case in phase_cases:
+            if case.mode == "ultraep":
+                case_to_stats[case] = servers[case.server_key].get("stats", window="recent").json()
 
     # A worker writes its times when a batch starts, so each server gets one more batch.
     for server in servers.values():
@@ -410,7 +419,7 @@ def main() -> None:
             warm_up(servers[case.server_key], case, text[:HISTORY_TOKENS], control)
             for case in tqdm(race_cases, desc="rearranging", leave=False)
         ]
-        case_to_speeds, seconds_spent, case_to_stats = run_rounds(cases, servers, control, text, args)
+        case_to_speeds, seconds_spent, case_to_stats = run_phases(cases, servers, control, text, args)
         last_server = list(servers.values())[-1]
         machine = hardware(torch.device(last_server.stats()["device"]))
 

@@ -117,6 +117,7 @@ class ExpertRemapper:
         self.routes: dict[int, Route] = {}
         self.last_large_bucket = 0  # The first layer's replicas are prefetched for this bucket.
         self._planners: dict[tuple[int, int], Callable[[torch.Tensor], None]] = {}
+        self._planners_costs = self.recorder.settings.costs
         self._last_routes = BatchRoutes.of({}, self._layout_state.num_layers)
         self._first_layer_prefetch = self.forecasts.no_source
         self.forecasts.reset(self.recorder.settings)
@@ -217,7 +218,9 @@ class ExpertRemapper:
 
     def follow_settings(self) -> None:
         """Plan by the recorder's settings from the next step on. Only their costs and speeds may have changed."""
-        self._planners = {}
+        if self.recorder.settings.costs != self._planners_costs:
+            self._planners = {}
+            self._planners_costs = self.recorder.settings.costs
         upload(planner_handicaps(self.recorder.settings), self._handicaps)
 
     def reset(self) -> None:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ultraep_kernels.support.jit import cached_njit
+from ultraep_vllm.balancer.time_samples import median_of_timed
 from ultraep_vllm.common.arrays import FloatArray
 
 # A rank is slow if, of its last so many samples, so many were late by this factor. A small factor takes longer.
@@ -22,20 +23,9 @@ def updated_speeds(speeds: FloatArray, slowness: FloatArray, lateness: FloatArra
             is_slow |= (lateness[-num_samples:, rank] > factor).sum() >= min_late
         if not is_slow:
             continue
-        usual_slowness = _median_of_timed(slowness[-_NUM_FOLLOWED_SAMPLES:, rank])
+        usual_slowness = median_of_timed(slowness[-_NUM_FOLLOWED_SAMPLES:, rank])
         if 0 < usual_slowness < _MIN_CHANGE:
             new_speeds[rank] = 1
         elif usual_slowness and not 1 / _MIN_CHANGE < usual_slowness * speed < _MIN_CHANGE:
             new_speeds[rank] = max(1 / usual_slowness, _MIN_SPEED)
     return new_speeds
-
-
-@cached_njit(nogil=True)
-def _median_of_timed(values: FloatArray) -> float:
-    """The upper median of those above 0, or 0 if there is none."""
-    num_timed = np.count_nonzero(values)
-    median = 0.0
-    for value in values:
-        if value > median and 2 * (values >= value).sum() >= num_timed:
-            median = value
-    return median

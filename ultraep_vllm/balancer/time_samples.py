@@ -110,8 +110,8 @@ def write_expert_times(
 
     if rank_rows[EXPERT_SECONDS].all() and rank_rows[EXPERT_WORK].all():
         seconds_per_work = rank_rows[EXPERT_SECONDS] / rank_rows[EXPERT_WORK]
-        usual_seconds_per_work = _lower_median(seconds_per_work)
-        usual_seconds = _lower_median(rank_rows[EXPERT_SECONDS])
+        usual_seconds_per_work = median_of_timed(seconds_per_work)
+        usual_seconds = median_of_timed(rank_rows[EXPERT_SECONDS])
         for rank in range(num_ranks):
             rank_rows[SLOWNESS, rank] = seconds_per_work[rank] / usual_seconds_per_work
             rank_rows[LATENESS, rank] = min(rank_rows[SLOWNESS, rank], rank_rows[EXPERT_SECONDS, rank] / usual_seconds)
@@ -189,10 +189,11 @@ def _rank_work(pairs: FloatArray, num_steps: int, read_cost: float) -> FloatArra
 
 
 @cached_njit(nogil=True)
-def _lower_median(values: FloatArray) -> float:
-    """Of two ranks, this is the quicker one. numba's own sort would take seconds to compile."""
-    median = np.inf
+def median_of_timed(values: FloatArray) -> float:
+    """The lower median of those above 0, or 0 if there is none. numba's own sort would take seconds to compile."""
+    num_timed = np.count_nonzero(values)
+    median = 0.0
     for value in values:
-        if value < median and 2 * (values <= value).sum() >= len(values):
+        if value > median and 2 * (values >= value).sum() > num_timed:
             median = value
-    return float(median)
+    return median
