@@ -5,7 +5,7 @@ taken within each round, and the table gives their mean with its 95% interval. W
 that interval is narrow enough.
 
 The cases named "race" run on vLLM's Transformers backend, where Granite supports EPLB. Each of their servers first
-rearranges on the same traffic, and then takes the workloads in turn. The other cases keep the layout fixed.
+rearranges on the same traffic, and then takes the workloads in turn. The other cases run the native model.
 """
 
 import argparse

@@ -52,6 +52,7 @@ def tiny_checkpoint(folder, family="granitemoe", *, experts=8, top_k=2, layers=3
     latent = {"q_lora_rank": 32, "kv_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
     # transformers implies these two; vLLM reads them from the published config.
     scoring = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+    minimax = {"scoring_func": "sigmoid", "use_routing_bias": True, "head_dim": 16, "rotary_dim": 16}
     model_type, settings = {
         "granitemoe": ("granitemoe", {**routing, "num_local_experts": experts, "attention_multiplier": 0.25}),
         "qwen3_moe": ("qwen3_moe", {**qwen, "norm_topk_prob": True}),
@@ -60,6 +61,7 @@ def tiny_checkpoint(folder, family="granitemoe", *, experts=8, top_k=2, layers=3
         "deepseek_v3": ("deepseek_v3", {**grouped, **latent, **scoring, "num_key_value_heads": 4}),
         "glm4_moe": ("glm4_moe", {**grouped, "head_dim": 16, "attention_bias": True, "use_qk_norm": True}),
         "gpt_oss": ("gpt_oss", {**routing, "num_local_experts": experts, "head_dim": 16, "sliding_window": 32}),
+        "minimax_m2": ("minimax_m2", {**routing, **minimax, "num_local_experts": experts}),
         "llama4": ("llama4_text", {**llama4, "head_dim": 16, "pad_token_id": None}),
         "dense": ("llama", {}),
     }[family]

@@ -25,12 +25,24 @@ _START_SECONDS = 600
 # Below Linux's ephemeral ports, which another test's sockets could take before the server binds, and below vLLM's own.
 _PORTS = range(20_000, 29_000)
 _INHERITED = dict(os.environ)  # before the libraries that tests import add to it
+_CACHES = tempfile.TemporaryDirectory()
+
+
+def _cache_without_load_history():
+    """vLLM's usual cache, in which no server finds what an earlier one saved of its load."""
+    usual_cache = Path(_INHERITED.get("VLLM_CACHE_ROOT", Path.home() / ".cache" / "vllm"))
+    cache = Path(tempfile.mkdtemp(dir=_CACHES.name))
+    for name in ("modelinfos", "torch_compile_cache"):
+        (usual_cache / name).mkdir(parents=True, exist_ok=True)
+        (cache / name).symlink_to(usual_cache / name)
+    return cache
 
 
 def environment(changes):
     """The environment for a process that runs this checkout. A value of None in `changes` removes a variable."""
     # Without bytecode, every start compiles vLLM and torch again.
     usual = {"TRITON_INTERPRET": None, "PYTHONDONTWRITEBYTECODE": None, "PYTHONPATH": _SOURCES}
+    usual["VLLM_CACHE_ROOT"] = _cache_without_load_history()
     merged = _INHERITED | usual | changes
     return {name: str(value) for name, value in merged.items() if value is not None}
 

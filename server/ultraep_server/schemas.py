@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from ultraep_vllm.common.report import KernelChoice
 from ultraep_vllm.common.settings import ControlMode, Mode, RouteSetting
 
 TimeRange = Annotated[
@@ -254,6 +255,12 @@ class Settings(Reply):
     redundant: int
     """The redundant experts of one layer, over all ranks."""
     mover: RearrangementPolicy
+    first_layout: Literal["linear", "placement", "history"]
+    """Where the layout at start came from: vLLM's default, a placement file, or the saved load history."""
+    expert_kernels: list[KernelChoice]
+    """Stock vLLM's expert kernel, those in use, why, and the times that were measured for the choice."""
+    waterfill: bool
+    """Whether the shared expert's work goes to the ranks with room."""
     adapt: bool
     """Whether the server runs trials, corrects its costs, and gives slow ranks less load."""
     control: bool

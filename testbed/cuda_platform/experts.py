@@ -1,4 +1,4 @@
-"""The router's kernel and five bf16 expert kernels. They compute nothing, but note what they find as they run.
+"""The router's kernel and six bf16 expert kernels. They compute nothing, but note what they find as they run.
 
 Every weight of an expert is that expert's mark, so a row says whose weights it holds, however they were shuffled.
 """
@@ -16,6 +16,7 @@ from testbed.cuda_platform.processes import Place
 from testbed.gpu.torch_cuda import enqueue
 from testbed.gpu.torch_streams import spend
 from ultraep_vllm.balancer import tuning
+from ultraep_vllm.plugin.layers import kernel_probe
 from ultraep_vllm.plugin.worker import kernel_timing, shared_expert_calibration
 from ultraep_vllm.vllm_compat.patching import wrap
 
@@ -44,7 +45,7 @@ def install():
     import flashinfer.fused_moe
 
     wrap(DummyModelLoader, "load_weights", _load_marks)
-    for module in (kernel_timing, shared_expert_calibration):
+    for module in (kernel_probe, kernel_timing, shared_expert_calibration):
         wrap(module, "time_once", lambda measure, device, work: measure(torch.device("cuda"), work))  # with events
     # Nothing here runs at the same instant, so what this measures is noise.
     wrap(tuning, "_overlap", lambda measure, *args: max(measure(*args), 1))
@@ -52,6 +53,7 @@ def install():
     flashinfer.cute_dsl_fused_moe_bf16 = _cute_dsl
     flashinfer.fused_moe.cutlass_fused_moe = _cutlass
     flashinfer.fused_moe.trtllm_bf16_routed_moe = _trt_llm
+    flashinfer.fused_moe.trtllm_bf16_moe = _trt_llm_monolithic
 
 
 def _tune(tune, *args, **options):
@@ -109,6 +111,30 @@ def _trt_llm(*, topk_ids, gemm1_weights, gemm2_weights, local_num_experts, local
     output = torch.empty_like(options["hidden_states"])
     _serve(topk_ids[0], (gemm1_weights, gemm2_weights), own, options["num_experts"], output)
     return output
+
+
+def _trt_llm_monolithic(*, routing_logits, routing_bias, top_k, n_group, topk_group, routing_replay_out, **options):
+    """It routes by the logits that it is given, and by groups of consecutive ones."""
+    assert routing_logits.shape[1] == options["num_experts"]
+    assert len(options["gemm1_weights"]) == len(options["gemm2_weights"]) == options["local_num_experts"]
+    ids = routing_logits.new_zeros((len(routing_logits), top_k), dtype=torch.int64)
+
+    def route():
+        ids.copy_(top_experts(routing_logits, routing_bias, top_k, n_group, topk_group))
+        if routing_replay_out is not None:
+            routing_replay_out.copy_(ids)
+
+    enqueue(route)
+    return _trt_llm(topk_ids=[ids], **options)
+
+
+def top_experts(logits, bias, top_k, num_groups, num_top_groups):
+    scores = logits.float().sigmoid() + (0 if bias is None else bias)
+    if num_groups:
+        by_group = scores.unflatten(1, (num_groups, -1))
+        worst_groups = by_group.topk(2).values.sum(2).argsort(descending=True)[:, num_top_groups:]
+        by_group[torch.arange(len(scores))[:, None], worst_groups] = -torch.inf
+    return scores.topk(top_k).indices
 
 
 def _triton(kernel, *, w1, w2, topk_ids, output, global_num_experts, expert_tokens_meta, **options):

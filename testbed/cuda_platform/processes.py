@@ -1,6 +1,7 @@
 """Fork the ranks of each run that a `Machine` asks for."""
 
 import multiprocessing
+import os
 import pickle
 import tempfile
 import traceback
@@ -57,6 +58,7 @@ def _outcomes(call, ranks, connection):
 
 
 def _run_rank(call, sender):
+    os.environ["VLLM_CACHE_ROOT"] = Place.folder  # or a run would start from the load history of the one before
     try:
         function, args = pickle.loads(call)
         result = function(*args)

@@ -4,6 +4,7 @@ from ultraep_vllm.cli.compare.flags import flags_by_server
 from ultraep_vllm.cli.main import main
 
 COMMON = ["--enable-expert-parallel", "--no-enable-prefix-caching"]
+COLD = ["--moe-balancer-config.history", "false"]
 
 
 def test_each_flag_goes_to_the_servers_that_it_is_for():
@@ -13,7 +14,7 @@ def test_each_flag_goes_to_the_servers_that_it_is_for():
     assert flags_by_server(words.split()) == {
         "stock": common,
         "eplb": common + eplb,
-        "ultraep": [*common, "--moe-balancer", "ultraep", "--moe_balancer_config.slots=4", *eplb],
+        "ultraep": [*common, "--moe-balancer", "ultraep", "--moe_balancer_config.slots=4", *COLD, *eplb],
         "no-ep": ["--no-enable-expert-parallel", *common[1:]],
     }
 
@@ -24,7 +25,14 @@ def test_the_server_without_expert_parallelism_gets_none_of_its_flags():
 
 
 def test_the_balancer_adds_only_its_own_flag_unless_the_user_asks_for_eplb():
-    assert flags_by_server([])["ultraep"] == [*COMMON, "--moe-balancer", "ultraep"]
+    assert flags_by_server([])["ultraep"] == [*COMMON, "--moe-balancer", "ultraep", *COLD]
+
+
+@pytest.mark.parametrize(
+    "words", [["--moe-balancer-config", '{"overlap": 0.5}'], ['--moe-balancer-config={"overlap": 0.5}']]
+)
+def test_settings_in_json_are_kept_and_give_no_head_start(words):
+    assert flags_by_server(words)["ultraep"][-2:] == ["--moe-balancer-config", '{"overlap": 0.5, "history": false}']
 
 
 @pytest.mark.parametrize(

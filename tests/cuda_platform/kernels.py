@@ -12,8 +12,10 @@ SETUPS = {
     "two-sided": ("-ep", "-dp", 2, "--all2all-backend", "flashinfer_nvlink_two_sided"),
 }
 BALANCED = ("--moe-balancer", "ultraep")
+SWAPPING = (*BALANCED, "--moe-balancer-config.expert_kernel", "balancer")
+KEEPING = (*BALANCED, "--moe-balancer-config.expert_kernel", "vllm")
 
-# Checkpoints, and then setups. A pair is the kernel without the balancer and with it; one name is both.
+# Checkpoints, and then setups. A pair is vLLM's kernel and the one that can replace it; one name is both.
 _KERNELS = {
     "sm_90": {
         "bf16": {
@@ -52,8 +54,8 @@ _KERNELS = {
             "v2": "HummingGroupedExperts",
         },
         "gpt-oss": {
-            "tp": ("OAITritonMxfp4ExpertsMonolithic", "FlashInferExperts"),
-            "gather, ht, one-sided, two-sided": ("OAITritonExperts", "FlashInferExperts"),
+            "tp": ("OAITritonMxfp4ExpertsMonolithic", "OAITritonExperts"),
+            "gather, ht, one-sided, two-sided": "OAITritonExperts",
             "ll": "BatchedMarlinExperts",
             "v2": "HummingGroupedExperts",
         },
@@ -123,7 +125,7 @@ _KERNELS = {
 
 
 def expected_kernels(gpu, setup):
-    """For each quantization: the kernel without the balancer, and with it."""
+    """For each quantization: the kernel without the balancer, and with `SWAPPING`."""
     return {
         quantization: kernels if isinstance(kernels, tuple) else (kernels, kernels)
         for quantizations, row in _KERNELS[gpu].items()

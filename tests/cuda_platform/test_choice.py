@@ -11,7 +11,7 @@ import pytest
 
 from testbed.cuda_platform.choice import WE_REFUSE, chosen_kernels
 from testbed.cuda_platform.models import tiny_model
-from tests.cuda_platform.kernels import BALANCED, SETUPS, expected_kernels
+from tests.cuda_platform.kernels import BALANCED, SETUPS, SWAPPING, expected_kernels
 from ultraep_vllm import plugin as executor
 
 
@@ -30,7 +30,7 @@ def test_vllm_finds_its_cuda_platform_and_loads_our_plugins(machine):
 def test_the_kernel_without_the_balancer_and_with_it(machine, models, setup):
     stock, ours = (
         chosen_kernels(machine, [[model, *SETUPS[setup], *flag] for model in models.values()])
-        for flag in ((), BALANCED)
+        for flag in ((), SWAPPING)
     )
     found = {
         name: tuple(answer.split(":")[0] for answer in both) for name, *both in zip(models, stock, ours, strict=True)
@@ -47,7 +47,6 @@ def test_observing_never_changes_the_kernel(machine, models):
 @pytest.mark.parametrize(
     ("gpu", "model", "backend", "kernel"),
     [
-        ("sm_90", "gpt-oss", "triton", "OAITritonMxfp4ExpertsMonolithic"),
         ("sm_100", "nvfp4", "flashinfer_cutedsl", "FlashInferCuteDSLExperts"),
     ],
 )
@@ -60,7 +59,7 @@ def test_a_backend_that_cannot_be_balanced_is_refused_before_loading(machines, m
 
 @pytest.mark.parametrize("setup", ["tp", "v2"])
 def test_an_odd_number_of_slots_is_refused_for_trt_llms_kernels_and_no_other(machines, models, setup):
-    lines = [[model, *SETUPS[setup], *BALANCED, "--moe-balancer-config.slots", 1] for model in models.values()]
+    lines = [[model, *SETUPS[setup], *SWAPPING, "--moe-balancer-config.slots", 1] for model in models.values()]
     expected = {name: ours for name, (_, ours) in expected_kernels("sm_100", setup).items()}
     for name, found in zip(models, chosen_kernels(machines["sm_100"], lines, load=False), strict=True):
         if expected[name].startswith("TrtLlm"):

@@ -45,7 +45,8 @@ def build(arguments):
 
     with layers.built(arguments, "meta") as (_, (layer, *_)):
         stock = layers.kernel_name(layer)
-    logger._print_warning_once.cache_clear()
+    logger._print_info_once.cache_clear()
+    logging.getLogger("vllm.ultraep").setLevel(logging.INFO)
     with (
         mock.patch.object(LoadHooks, "_share"),
         mock.patch.object(logging.getLogger("vllm.ultraep"), "handle") as handle,
@@ -54,7 +55,7 @@ def build(arguments):
         log = [call.args[0].getMessage() for call in handle.call_args_list]
         moves = worker.ultraep.eplb.policy_name == "ultraep"
         _, largest = batch_limits(worker.vllm_config)
-        return SimpleNamespace(stock=stock, ours=layers.kernel_name(layer), log=log, moves=moves, largest=largest)
+        return SimpleNamespace(stock=stock, choice=layer.kernel_choice, log=log, moves=moves, largest=largest)
 
 
 @torch.inference_mode()
@@ -158,14 +159,17 @@ def modelled_min_tokens(recipe, max_batch_tokens):
 
 def table_row(recipe, built):
     stock = built.stock.replace("Experts", "")
-    ours = built.ours.replace("Experts", "")
+    with_replicas = (built.choice.with_replicas or "").replace("Experts", "")
+    ours = "same" if with_replicas == stock else f"same, and {with_replicas} for replicas"
+    if "could not be timed" in built.choice.reason:  # A model without weights is not timed.
+        ours = "**the quicker, by a timing at start**"
     cells = [
         str(recipe.number),
         f"{recipe.checkpoint.name}, {recipe.checkpoint.form.removesuffix(' ct')}",
         recipe.gpu.upper(),
         f"`{recipe.flags}`",
         stock,
-        "same" if ours == stock else f"**{ours}**",
+        ours,
         f"{modelled_min_tokens(recipe, built.largest):,} of {built.largest:,}",
         "yes" if built.moves else "no",
     ]
@@ -178,11 +182,13 @@ def test_all_twenty_recipes_are_listed():
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.name)
-def test_the_recipe_builds_on_a_kernel_that_can_be_balanced(recipe, builds):
+def test_the_recipe_keeps_vllms_kernel_until_it_is_timed_and_its_experts_move(recipe, builds):
     built = builds.result(recipe)
-    notice = f"UltraEP: vLLM would use {built.stock}; the balancer needs {built.ours}."
-    expected_notices = [] if built.stock == built.ours else [notice]
-    assert [line for line in built.log if "would use" in line] == expected_notices
+    assert built.choice.vllm == built.choice.without_replicas == built.stock
+    assert sum(f"keeps vLLM's {built.stock}" in line for line in built.log) == (
+        built.choice.with_replicas != built.stock
+    )
+    assert built.moves
     min_tokens = modelled_min_tokens(recipe, built.largest)
     assert min_tokens <= 0.75 * built.largest, "few batches or none would reach the threshold"
 
@@ -193,7 +199,8 @@ def test_the_recipe_builds_on_a_kernel_that_can_be_balanced(recipe, builds):
     ids=lambda recipe: recipe.name,
 )
 def test_the_recipe_starts_and_balances(recipe, builds, starts):
-    assert starts.result(recipe) == builds.result(recipe).ours
+    choice = builds.result(recipe).choice
+    assert starts.result(recipe) == choice.vllm or choice.with_replicas is None  # A forced plan needs ids.
 
 
 def test_the_table_in_the_docs_is_current(builds, record_property):

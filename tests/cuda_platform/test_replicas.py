@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from testbed.cuda_platform.models import EXPERTS
-from tests.cuda_platform.kernels import BALANCED, SETUPS, expected_kernels
+from tests.cuda_platform.kernels import BALANCED, KEEPING, SETUPS, SWAPPING, expected_kernels
 from ultraep_kernels.weight_copy import bind_weight_copy
 from ultraep_vllm.common.errors import BalancerError
 from ultraep_vllm.vllm_compat.patching import wrap
@@ -51,7 +51,14 @@ def raw(tensor):
 
 
 def check_replicas(arguments):
-    """Each rank borrows the other's third expert into its second slot. Returns the kernel's name."""
+    """Each rank borrows the other's third expert into its second slot, and then all experts move.
+
+    Returns the kernel's name.
+    """
+    from vllm.distributed import get_ep_group
+    from vllm.distributed.eplb.eplb_communicator import TorchDistGlooStagedEplbCommunicator
+    from vllm.distributed.eplb.rebalance_execute import rearrange_expert_weights_inplace
+
     from testbed.cuda_platform import layers, operators
 
     with layers.built(arguments) as (worker, both):
@@ -68,20 +75,34 @@ def check_replicas(arguments):
     for number, layer in enumerate(both):
         store.poison(number)
         fill = bind_weight_copy(store.addresses[0][number], store.banks[0], rank=group.rank)
-        fill(torch.tensor([[-1, 6], [-1, 2]], dtype=torch.int32), 1, None)
+        fill(torch.tensor([[-1, 6], [-1, 2]], dtype=torch.int32)[:, 4 - rows :].contiguous(), 1, None)
         moved = list(layer.get_expert_weights())  # by EPLB
         tensors = [
             tensor for tensor in reachable_tensors(layer) if not any(tensor is it for it in (layer.expert_map, *moved))
         ]
         per_expert = [tensor for tensor in tensors if tensor.shape[:1] == (rows,)]
         homes = group.gather([raw(tensor[2]) for tensor in per_expert])
-        assert [raw(tensor[5]) for tensor in per_expert] == homes[1 - group.rank]
+        assert [raw(tensor[-1]) for tensor in per_expert] == homes[1 - group.rank]
         differing = {tensor.data_ptr() for tensor, *home in zip(per_expert, *homes, strict=True) if home[0] != home[1]}
         assert len(differing) >= (4 if worker.model_config.quantization else 2)
         assert {len(tensor) for tensor in moved} == {store.layout_state.capacity.num_static}
         assert differing <= {tensor.data_ptr() for tensor in moved}
         others = [raw(tensor) for tensor in tensors if tensor.shape[:1] != (rows,)]
         assert others == group.gather(others)[1 - group.rank]  # static activation scales among them
+
+        def static_experts(per_expert=per_expert):
+            own = [[raw(tensor[row]) for tensor in per_expert] for row in range(EXPERTS // 2)]
+            return [expert for of_rank in group.gather(own) for expert in of_rank]
+
+        before, old_layout = static_experts(), torch.arange(EXPERTS)[None]
+        buffer, communicator = (
+            [torch.empty_like(rows) for rows in moved],
+            TorchDistGlooStagedEplbCommunicator(group.control),
+        )
+        rearrange_expert_weights_inplace(
+            old_layout, old_layout.roll(3), [moved], buffer, get_ep_group().device_group, communicator
+        )
+        assert static_experts() == before[-3:] + before[:-3]
     return type(layer.quant_method.moe_kernel.fused_experts).__name__
 
 
@@ -110,8 +131,15 @@ def first_met_in(gpu, setup):
 )
 def test_replicas_are_whole_on_the_kernels_that_vllm_picks(machines, models, gpu, setup):
     expected = first_met_in(gpu, setup)
-    lines = {name: [models[name], *SETUPS[setup], *BALANCED, "--moe-balancer-config.slots", 2] for name in expected}
+    lines = {name: [models[name], *SETUPS[setup], *SWAPPING, "--moe-balancer-config.slots", 2] for name in expected}
     assert machines[gpu].run(check_each, lines, ranks=2) == [expected] * 2
+
+
+def test_experts_move_whole_under_the_kernels_that_route_by_themselves(machine, models):
+    kernels = expected_kernels(machine.gpu, "tp")
+    expected = {name: stock for name, (stock, _) in kernels.items() if stock.endswith("Monolithic")}
+    lines = {name: [models[name], *SETUPS["tp"], *KEEPING] for name in expected}
+    assert machine.run(check_each, lines, ranks=2) == [expected] * 2
 
 
 def test_replicas_are_whole_on_the_kernels_that_users_ask_for(machines, models):
@@ -159,7 +187,7 @@ def check_reloads(command_lines):
 
 
 def test_a_reload_reaches_the_first_loads_addresses_on_every_default_kernel(machine, models):
-    machine.run(check_reloads, [[model, *SETUPS["tp"], *BALANCED] for model in models.values()], ranks=2)
+    machine.run(check_reloads, [[model, *SETUPS["tp"], *SWAPPING] for model in models.values()], ranks=2)
 
 
 def load_with_other_tensors(arguments):

@@ -45,7 +45,9 @@ SETUPS = {
     "sm_90 tp compiled": Setup("sm_90", ("-tp", 2), "FlashInferCuteDSLSm90Experts", AGREE),
     "sm_90 dp breakable": Setup("sm_90", ("-dp", 2), "FlashInferCuteDSLSm90Experts", [], environment=BREAKABLE),
     "sm_100 dp compiled": Setup("sm_100", ("-dp", 2), "TrtLlmBf16ExpertsModular", SUM),
-    "sm_100 tp full": Setup("sm_100", ("-tp", 2, *FULL, *GIVEN), "TrtLlmBf16ExpertsModular", AGREE, prefill_graphs=1),
+    "sm_100 tp full": Setup(
+        "sm_100", ("-tp", 2, *FULL, *GIVEN), "TrtLlmBf16ExpertsMonolithic", AGREE, prefill_graphs=1
+    ),
 }
 
 

@@ -13,6 +13,7 @@ from ultraep_kernels.remap.count import CountBuffers, bind_count
 from ultraep_kernels.remap.lookup import bind_lookup, table_width
 from ultraep_kernels.remap.reroute import bind_reroute
 from ultraep_kernels.remap.split import bind_split
+from ultraep_kernels.remap.waterfill import bind_waterfill
 from ultraep_kernels.stopwatch import make_stopwatch
 from ultraep_kernels.training.grouped_matmul import outer_sums
 from ultraep_kernels.training.reduce import reduce
@@ -56,6 +57,7 @@ def launch():
             **triton,
         )
         reroute(ids, is_padding, ids, True)
+    bind_waterfill(logical_to_home[:num_ranks], rank=1, top_k=8, num_local=36, num_shared=1, **triton)(ids)
     make_stopwatch(torch.device("cpu"), **triton)
     table = torch.zeros(num_ranks, 4, dtype=torch.int64)
     reduce(planned.slot_expert, table[:, 0].clone(), out=torch.zeros(num_static, 2**16), rank=1, **triton)

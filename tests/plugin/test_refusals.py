@@ -70,8 +70,7 @@ def test_refused(usual, changes, message):
     ("mode", "settings", "has_eplb", "message"),
     [
         ("ultraep", {"rehome": False}, True, "'rehome' is false, and --enable-eplb"),
-        ("ultraep", {"placement": "file"}, True, "fixes the homes, and --enable-eplb"),
-        ("ultraep", {"placement": "file", "rehome": True}, False, "fixes the homes, and 'rehome'"),
+        ("observe", {"waterfill": True}, False, "drop 'waterfill'"),
         ("observe", {"rehome": True}, True, "'rehome' cannot be true"),
         ("observe", {"route": "table"}, False, "'route' cannot be 'table'"),
     ],
@@ -107,9 +106,7 @@ def test_new_ways_to_copy_or_place_weights_are_refused(keywords, message):
 
 
 @needs(EPLBConfig, "initial_placement")
-def test_eplbs_initial_placement_and_kimis_hybrid_schedule_are_refused(usual, monkeypatch):
-    with pytest.raises(BalancerError, match="initial_placement is not supported"):
-        check_with(usual, {"parallel_config.eplb_config.initial_placement": "plan.npz"})
+def test_kimis_hybrid_schedule_is_refused(usual, monkeypatch):
     monkeypatch.setenv("VLLM_KIMI_K3_HYBRID_EP_MOE", "1")
     with pytest.raises(BalancerError, match="unset VLLM_KIMI_K3_HYBRID_EP_MOE"):
         check_with(usual, {})

@@ -1,35 +1,59 @@
 """Served answers equal transformers', whatever the model and however it is spread over ranks."""
 
-import re
-
 import pytest
 
-from testbed import hidden_plans
+from testbed import faults, hidden_plans
 from testbed.answers import assert_same_answers
-from testbed.serving import STRICT, TWO_ENGINES, assert_balanced_answers, assert_loopback_only, balanced, tiny
+from testbed.serving import (
+    STRICT,
+    TWO_ENGINES,
+    assert_balanced_answers,
+    assert_loopback_only,
+    assert_same_answers_while_moving,
+    balanced,
+    eplb_config,
+    tiny,
+)
 
 DEEPEP = ("--all2all-backend", "deepep_high_throughput")
 
 
 @pytest.mark.parametrize(
-    ("family", "sizes", "ranks", "layers"),
+    ("family", "sizes", "ranks", "redundant", "layers"),
     [
-        ("qwen3_moe", {"experts": 16, "top_k": 4}, 4, [0, 1, 2]),
-        ("qwen2_moe", {"experts": 60, "top_k": 4, "num_attention_heads": 8}, 8, [0, 1, 2]),
-        ("deepseek_v3", {}, 2, [1, 2]),
-        ("mixtral", {}, 2, [0, 1, 2]),
-        ("gpt_oss", {}, 2, [0, 1, 2]),
+        pytest.param("qwen3_moe", {"experts": 16, "top_k": 4}, 4, 0, [0, 1, 2], marks=pytest.mark.slow),
+        ("qwen2_moe", {"experts": 10, "top_k": 4}, 4, 0, [0, 1, 2]),
+        pytest.param("deepseek_v3", {}, 2, 0, [1, 2], marks=pytest.mark.slow),
+        ("mixtral", {}, 2, 0, [0, 1, 2]),
+        # vLLM's own EPLB passes over the next three.
+        ("gpt_oss", {}, 2, 2, [0, 1, 2]),
+        ("minimax_m2", {}, 2, 0, [0, 1, 2]),
+        pytest.param("granitemoe", {}, 2, 2, [0, 1, 2], marks=pytest.mark.slow),
+        ("llama4", {}, 2, 0, [0, 1, 2]),
     ],
 )
-def test_model_families(family, sizes, ranks, layers):
+def test_model_families_while_their_experts_move(family, sizes, ranks, redundant, layers):
     model = tiny(family, **sizes)
-    with balanced(model.path, "-tp", ranks) as server:
+    flags = [*eplb_config(step_interval=3, num_redundant_experts=redundant), *["--enable-eplb"] * bool(redundant)]
+    with balanced(model.path, "-tp", ranks, *flags, *faults.EXTENSION, env=faults.RESTLESS) as server:
         stats = assert_balanced_answers(server, model.references)
+        assert_same_answers_while_moving(server, model.references, rounds=2)
     assert [layer["layer"] for layer in stats["layers"]] == layers
-    fixed = {"qwen2_moe": "60 experts do not divide among 8 ranks", "gpt_oss": "vLLM's EPLB does not support GptOss"}
-    assert re.findall("at its home, because (.*)", server.log) == [] or family in fixed
-    assert fixed.get(family, "") in server.log
+    assert (stats["mover"], stats["redundant"]) == ("ultraep", redundant)
     assert stats["load"] >= sum(len(sent.prompt_ids) for sent in model.references[2:]) * stats["top_k"] * len(layers)
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [("deepseek_v3", {}), ("qwen2_moe", {"shared_expert_intermediate_size": 64})],
+    ids=["scaled", "gated, and of two rows"],
+)
+def test_waterfill_while_experts_move(family, sizes):
+    model = tiny(family, **sizes)
+    flags = *TWO_ENGINES, *DEEPEP, *eplb_config(step_interval=3), *faults.EXTENSION
+    with balanced(model.path, *flags, settings=STRICT | {"waterfill": True}, env=faults.RESTLESS) as server:
+        assert assert_balanced_answers(server, model.references)["waterfill"]
+        assert_same_answers_while_moving(server, model.references, rounds=1)
 
 
 @pytest.mark.parametrize("flags", [TWO_ENGINES, pytest.param(("-tp", 2), marks=pytest.mark.slow)], ids=str)

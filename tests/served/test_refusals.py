@@ -44,6 +44,7 @@ def test_the_parser_refuses(settings, message, capsys):
         (("-tp", 2), "add --enable-expert-parallel"),
         ((*EP, "--moe-balancer-config", '{"placement": "absent.json"}'), "cannot read the placement absent.json"),
         ((*EP, "--expert-placement-strategy", "round_robin"), "round_robin does not work with it"),
+        ((*EP, "--moe-balancer-config.waterfill", "true"), "'waterfill' needs an all-to-all"),
         ((*EP, "--cpu-offload-gb", 1), "--cpu-offload-gb does not work with it"),
         ((*EP, "--weight-transfer-config", '{"backend": "sparse_disk"}'), "(use nccl, ipc or sparse_nccl)"),
     ],
@@ -62,7 +63,6 @@ def test_a_dense_model():
     ("settings", "message"),
     [
         ({"min_tokens": 513}, "none would be balanced"),
-        ({"rehome": True}, "'rehome' is true, but vLLM's EPLB does not support"),
         ({"kernels": "triton"}, "start the process with TRITON_INTERPRET=1"),
     ],
 )

@@ -18,6 +18,7 @@ from ultraep_vllm.common.report import RebalanceStatus
 from ultraep_vllm.core.history import LoadSummary
 from ultraep_vllm.distributed.group import ExpertParallelGroup
 from ultraep_vllm.placement.rebalance_policy import CHECK_INTERVAL, FIRST_CHECK_STEP, RebalancePolicy, move_price
+from ultraep_vllm.placement.router_groups import GroupKeepingPolicy
 
 # An all-reduce gets this many steps to end, and one more for every so many ranks, because gloo sends it round a ring.
 _MIN_LAG_STEPS = 2
@@ -137,8 +138,10 @@ class RebalanceChecker:
         changes[own_layers] = own_changes
         return changes
 
-    def _policy(self) -> RebalancePolicy:
+    def _policy(self) -> RebalancePolicy | GroupKeepingPolicy:
         """Calibration may have changed the costs since the last check."""
         settings = self._recorder.settings
+        if settings.router_group_size:
+            return GroupKeepingPolicy(settings)
         move_time = None if self._move_seconds is None else self._move_seconds / settings.costs.pair_seconds
         return RebalancePolicy(settings, move_price(settings, move_time, is_async=self._is_async))

@@ -60,7 +60,7 @@ class ExpertRemapper:
         self.max_pairs = max_pairs
         self._layout_state = state
         self._device = state.device
-        self._backend = backend
+        self.backend = backend
         self._forecast_interval = forecast_interval
         self._is_observer = is_observer
 
@@ -256,7 +256,7 @@ class ExpertRemapper:
             out_load=self.counters.counts.load[layer],
             read_cost=planner.read_cost,
             handicaps=self._handicaps,
-            backend=self._backend,
+            backend=self.backend,
         )
         if not capacity.num_redundant:
             return plan_replicas
@@ -266,7 +266,7 @@ class ExpertRemapper:
             self.count_buffers,
             planner.read_cost,
             planner.domain_size,
-            self._backend,
+            self.backend,
         )
 
         def split_and_plan(load: torch.Tensor) -> None:

@@ -1,7 +1,5 @@
 """Find the ranks that are persistently slower than the others. Noise must not count."""
 
-import numpy as np
-
 from ultraep_kernels.support.jit import cached_njit
 from ultraep_vllm.balancer.time_samples import median_of_timed
 from ultraep_vllm.common.arrays import FloatArray

@@ -22,7 +22,9 @@ from ultraep_vllm.traces import Trace
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shared_arguments(parser)
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="the placement file (default: print it)")
-    parser.add_argument("--format", type=str.lower, choices=("ultraep", "sglang", "tensorrt"), default="ultraep")
+    parser.add_argument(
+        "--format", type=str.lower, choices=("ultraep", "vllm", "sglang", "tensorrt"), default="ultraep"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -30,6 +32,8 @@ def run(args: argparse.Namespace) -> None:
         check_output(args.output, {"trace": args.trace})
         if args.format == "sglang" and args.output.suffix != ".json":
             raise ValueError("SGLang reads this file only if its name ends in .json")
+    elif args.format == "vllm":
+        raise ValueError("vLLM's format is not text, so it cannot be printed: add -o FILE.npz")
     options = trace_options(args)
     trace, model = read_trace_and_model(options)
     settings = cluster_settings(trace, options)
@@ -42,19 +46,21 @@ def run(args: argparse.Namespace) -> None:
     )
     placement = Placement.from_home_ranks(home_rank, settings.num_ranks, settings.domain_size, trace.recording.model)
 
-    text = _in_format(placement, args.format, trace, model)
+    content = _in_format(placement, args.format, trace, model)
     if args.output:
-        write_atomically(args.output, text)
+        write_atomically(args.output, content)
     else:
-        print(text, end="")
+        print(content, end="")
     print(trace.described(known_top_k(trace, model)), *warnings_and_notes(trace), sep="\n", file=sys.stderr)
     _print_gain(average.load, home_rank, settings)
 
 
-def _in_format(placement: Placement, file_format: str, trace: Trace, model: ModelShape | None) -> str:
+def _in_format(placement: Placement, file_format: str, trace: Trace, model: ModelShape | None) -> str | bytes:
     if file_format == "ultraep":
         return placement.dumps()
     moe_layers, num_model_layers = _layer_numbers(trace, model)
+    if file_format == "vllm":
+        return export.for_vllm(placement, moe_layers)
     if file_format == "sglang":
         return export.for_sglang(placement, moe_layers, num_model_layers)
     return export.for_tensorrt(placement, moe_layers)

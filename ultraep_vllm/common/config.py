@@ -16,8 +16,9 @@ _RANGES = {
     "timeout": (1, 86_400),
     "port": (1, 65_535),
 }
-_SWITCHES = ("prefetch", "relay", "poison_slots", "rehome", "adapt", "control")
+_SWITCHES = ("prefetch", "relay", "poison_slots", "rehome", "adapt", "control", "waterfill")
 _KERNELS = ("triton", "twin")
+ExpertKernelSetting = Literal["auto", "vllm", "balancer"]
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,9 @@ class BalancerConfig:
     kernels: Literal["triton", "twin"] | None = None
     poison_slots: bool = False
     rehome: bool | None = None
+    history: bool | str = True
+    expert_kernel: ExpertKernelSetting = "auto"
+    waterfill: bool = False
     adapt: bool = True
     control: bool = False
     port: int | None = None
@@ -58,6 +62,10 @@ class BalancerConfig:
             raise ValueError(f"'overlap' must be a number from 0 to 1, got {self.overlap!r}")
         if not isinstance(self.placement, str | None):
             raise ValueError(f"'placement' must be the path of a file from `ultraep place`, got {self.placement!r}")
+        if not isinstance(self.history, bool | str) or self.history == "":
+            raise ValueError(f"'history' must be true, false or the path of a folder, got {self.history!r}")
+        if self.expert_kernel not in get_args(ExpertKernelSetting):
+            raise ValueError(f"'expert_kernel' must be 'auto', 'vllm' or 'balancer', got {self.expert_kernel!r}")
         if not isinstance(self.host, str) or not self.host:
             raise ValueError(f"'host' must be an address such as 0.0.0.0, got {self.host!r}")
         if "host" in self.overridden and self.port is None:

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 
-def write_atomically(path: str | os.PathLike[str], text: str) -> None:
+def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
     """Replace a file atomically, so that a failed write leaves the old file as it was."""
-    content = text.encode("utf-8", "replace")
+    if isinstance(content, str):
+        content = content.encode("utf-8", "replace")
     path = Path(path)
     if path.exists() and not path.is_file():
         # A pipe or a device cannot be replaced.

@@ -13,6 +13,26 @@ from ultraep_vllm.common.timings import Timings
 
 
 @dataclass(frozen=True)
+class KernelTiming:
+    """The slowest rank's time for one evenly loaded layer, its routing included."""
+
+    tokens: int
+    vllm_seconds: float
+    balancer_seconds: float
+
+
+@dataclass(frozen=True)
+class KernelChoice:
+    """The expert kernels of some layers, by the names of vLLM's classes."""
+
+    vllm: str  # Stock vLLM's choice.
+    without_replicas: str  # For the batches that use no replica.
+    with_replicas: str | None  # It is None if only the layout balances.
+    reason: str = ""
+    timings: tuple[KernelTiming, ...] = ()
+
+
+@dataclass(frozen=True)
 class ServerInfo:
     """What a server runs with. Only `mode` and `settings` ever change. In mode `none` there are no layers."""
 
@@ -28,6 +48,9 @@ class ServerInfo:
     mover: Literal["none", "vllm", "ultraep"] = "none"  # Whose policy rearranges the experts, if any does.
     timeout: int = 0  # In seconds.
     memory_bytes: int = 0  # The memory that the balancer adds on each rank.
+    expert_kernels: Sequence[KernelChoice] = ()  # Layers of different quantizations may have different ones.
+    first_layout: Literal["linear", "placement", "history"] = "linear"  # Where the layout at start came from.
+    waterfill: bool = False
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,8 @@ class ResolvedSettings:
     is_min_tokens_given: bool = True  # Otherwise `min_tokens` follows the costs, as calibration refines them.
     adapts: bool = False  # Whether the server runs trials, and changes its costs and `rank_speed` by its clocks.
     has_control: bool = False  # Whether a client may switch the mode.
+    # If the expert kernel routes by groups of this many experts, a layout must keep each group in one run of ids.
+    router_group_size: int | None = None
     rank_speed: tuple[float, ...] = ()  # It is under 1 for each persistently slow rank, and empty if there is none.
 
     @property

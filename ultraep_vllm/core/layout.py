@@ -35,6 +35,8 @@ class RankCapacity:
     num_slots: int  # On each rank, in each bank. All layers share them.
     num_banks: int = 1  # A bank is one microbatch's set of slots. Dual-batch overlap needs two.
     num_redundant: int = 0  # Over all ranks. They are included in `num_global_static`.
+    # Under Waterfill, the shared expert takes this many rows before all others. No id of the balancer's counts them.
+    num_shared: int = 0
 
     @classmethod
     def for_experts(
@@ -55,6 +57,11 @@ class RankCapacity:
     def num_local_experts(self) -> int:
         """The physical experts on one rank, slots included."""
         return self.num_static + self.num_banks * self.num_slots
+
+    @property
+    def num_kernel_rows(self) -> int:
+        """The rows that vLLM's kernel and all-to-all see on one rank."""
+        return self.num_shared + self.num_local_experts
 
     @property
     def num_global_static(self) -> int:
@@ -162,7 +169,7 @@ class LayoutState:
         # Indexing a tensor takes microseconds, so the views for each layer are made once.
         self._layer_tables = list(zip(self.logical_to_home, self.redundant_to_home, strict=True))
         # `publish` calls each listener with the old layout and the changed layers, once the new one is in place. The
-        # listeners are `LoadRecorder._on_new_layout` and `ExpertRemapper._on_new_layout`.
+        # listeners are the `_on_new_layout` of `LoadRecorder`, `ExpertRemapper` and `SelfRouting`.
         self.listeners: list[Callable[[Layout, list[int]], None]] = []
 
     @classmethod

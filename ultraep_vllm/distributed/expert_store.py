@@ -6,7 +6,8 @@ slots. Only one layer uses its slots at a time, so virtual memory maps the same 
     layer 0's w13:   [ static experts of layer 0 | slots ]
     layer 1's w13:   [ static experts of layer 1 | slots ]    <- The same physical memory as in layer 0.
 
-Small tensors, such as scales, are packed into one segment for each layer, and keep slots of their own.
+Small tensors, such as scales, are packed into one segment for each layer, and keep slots of their own. Under
+Waterfill, the shared expert's rows come before the static experts.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -103,13 +104,14 @@ class ExpertStore:
             aliases.setdefault(key, []).append(tensor)
 
         allocations = self._allocate_layer([row_bytes for _, row_bytes in aliases])
-        stored_tensors = [allocation.memory.view(self._capacity.num_local_experts, -1) for allocation in allocations]
+        capacity = self._capacity
+        stored_tensors = [allocation.memory.view(capacity.num_kernel_rows, -1) for allocation in allocations]
         self._locations.append([allocation.location for allocation in allocations])
-        self.tensors.append(stored_tensors)
+        self.tensors.append([stored[capacity.num_shared :] for stored in stored_tensors])
 
-        num_static = self._capacity.num_static
+        num_kept = capacity.num_shared + capacity.num_static
         for views, stored in zip(aliases.values(), stored_tensors, strict=True):
-            stored[:num_static].copy_(as_byte_rows(views[0])[:num_static])
+            stored[:num_kept].copy_(as_byte_rows(views[0])[:num_kept])
             for tensor in views:
                 tensor.data = stored.view(-1).view(tensor.dtype).as_strided(tensor.shape, tensor.stride())
         self._memory.allocator.trim()
@@ -221,7 +223,7 @@ class ExpertStore:
 
     def _checked_row_bytes(self, tensor: torch.Tensor) -> int:
         """The bytes of one expert. The copy kernel moves raw bytes, so a row may be transposed, but not padded."""
-        num_rows = self._capacity.num_local_experts
+        num_rows = self._capacity.num_kernel_rows
         row = tensor[0]
         row_span = 1 + sum((size - 1) * stride for size, stride in zip(row.shape, row.stride(), strict=True))
         is_dense = row_span == row.numel() and tensor.stride(0) == row.numel()
@@ -250,13 +252,14 @@ class ExpertStore:
         # Sharing costs up to a granule of padding in each layer, so it saves nothing unless the slots are larger.
         is_large = capacity.num_banks * capacity.num_slots * row_bytes >= self._memory.allocator.granule
         # The static experts end at the end of their segment, so their size decides how the tensor is aligned.
-        is_aligned = capacity.num_static * row_bytes % _ALIGNMENT == 0
+        is_aligned = (capacity.num_shared + capacity.num_static) * row_bytes % _ALIGNMENT == 0
         return is_large and is_aligned
 
     def _allocate_with_shared_slots(self, index: int, row_bytes: int) -> _Allocation:
         """A new segment for the static experts, with the slots that all layers share mapped right behind it."""
         capacity = self._capacity
-        static_bytes = capacity.num_static * row_bytes
+        shared_bytes = capacity.num_shared * row_bytes
+        static_bytes = shared_bytes + capacity.num_static * row_bytes
         slot_bytes = capacity.num_banks * capacity.num_slots * row_bytes
         if (index, row_bytes) not in self._slot_segments:
             self._slot_segments[index, row_bytes] = self._memory.create(slot_bytes)
@@ -266,12 +269,14 @@ class ExpertStore:
         # The padding comes first, so that the static experts end exactly where the slots begin.
         start = self._memory.sizes[static_segment] - static_bytes
         memory = self._memory.view(static_segment, slot_segment)[start : start + static_bytes + slot_bytes]
-        location = _TensorLocation(_Location(static_segment, start), _Location(slot_segment, 0), row_bytes)
+        location = _TensorLocation(
+            _Location(static_segment, start + shared_bytes), _Location(slot_segment, 0), row_bytes
+        )
         return _Allocation(location, memory)
 
     def _allocate_packed(self, index_to_row_bytes: dict[int, int]) -> dict[int, _Allocation]:
         """One segment for all of a layer's small tensors, each with slots of its own."""
-        num_rows = self._capacity.num_local_experts
+        num_rows = self._capacity.num_kernel_rows
         total_bytes = sum(round_up(num_rows * row_bytes, _ALIGNMENT) for row_bytes in index_to_row_bytes.values())
         segment = self._memory.create(total_bytes)
         memory = self._memory.view(segment).zero_()
@@ -280,8 +285,9 @@ class ExpertStore:
         start = 0
         for index, row_bytes in index_to_row_bytes.items():
             tensor_bytes = num_rows * row_bytes
-            slots_start = start + self._capacity.num_static * row_bytes
-            location = _TensorLocation(_Location(segment, start), _Location(segment, slots_start), row_bytes)
+            static_start = start + self._capacity.num_shared * row_bytes
+            slots_start = static_start + self._capacity.num_static * row_bytes
+            location = _TensorLocation(_Location(segment, static_start), _Location(segment, slots_start), row_bytes)
             allocations[index] = _Allocation(location, memory[start : start + tensor_bytes])
             start += round_up(tensor_bytes, _ALIGNMENT)
         return allocations

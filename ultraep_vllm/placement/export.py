@@ -1,9 +1,10 @@
-"""Write a placement in the formats of SGLang and TensorRT-LLM.
+"""Write a placement in the formats of vLLM, SGLang and TensorRT-LLM.
 
-Both formats hold a physical-to-logical map for each layer, under the layer's number in the model. `moe_layers` gives
+Each format holds a physical-to-logical map for each layer, under the layer's number in the model. `moe_layers` gives
 those numbers for the placement's layers.
 """
 
+import io
 import json
 from collections.abc import Sequence
 
@@ -11,6 +12,14 @@ import numpy as np
 import yaml
 
 from ultraep_vllm.placement.file import Placement, PlacementError
+
+
+def for_vllm(placement: Placement, moe_layers: Sequence[int]) -> bytes:
+    """The `.npz` for EPLB's `initial_placement`, which is new in vLLM 0.36."""
+    layer_to_map = _physical_to_logical(placement, moe_layers)
+    content = io.BytesIO()
+    np.savez(content, phys2log=list(layer_to_map.values()), layer_ids=list(layer_to_map), world_size=placement.ranks)
+    return content.getvalue()
 
 
 def for_sglang(placement: Placement, moe_layers: Sequence[int], num_model_layers: int) -> str:

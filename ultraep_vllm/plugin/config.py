@@ -1,12 +1,18 @@
 """What the user asked of the plugin. It travels to every process in vLLM's `additional_config`, as plain JSON."""
 
 from dataclasses import dataclass
-from typing import Any, Final, Self, get_args
+from typing import TYPE_CHECKING, Any, Final, Literal, Self, get_args
 
 from ultraep_vllm.common.config import BalancerConfig
 from ultraep_vllm.common.settings import Mode
+from ultraep_vllm.vllm_compat import releases
+
+if TYPE_CHECKING:
+    from vllm.config import ParallelConfig, VllmConfig
 
 MODES = get_args(Mode)
+PolicyName = Literal["none", "vllm", "ultraep"]  # Whose policy moves the experts.
+Role = Literal["prefill", "decode", "mixed"]
 
 # The keys in `additional_config`.
 MODE_KEY = "moe_balancer"
@@ -59,6 +65,24 @@ class PluginConfig:
             is_eplb_policy_unset=UNSET_POLICY_KEY in given,
             is_eplb_communicator_unset=UNSET_COMMUNICATOR_KEY in given,
         )
+
+    def policy_name(self, parallel: "ParallelConfig") -> PolicyName:
+        """The policy that the flags ask for. `EplbDriver` may still find that no expert can move."""
+        is_balancing = self.mode == "ultraep"
+        rehomes = self.balancer.placement is None if self.balancer.rehome is None else self.balancer.rehome
+        is_asked_for = parallel.enable_eplb or (is_balancing and rehomes)
+        if not is_asked_for or not releases.eplb_rebalances(parallel.eplb_config):
+            return "none"
+        user_named_policy = parallel.eplb_config.policy is not None and not self.is_eplb_policy_unset
+        return "ultraep" if is_balancing and not user_named_policy else "vllm"
+
+
+def server_role(config: "VllmConfig") -> Role:
+    """The batches that this server runs, as far as its KV connector says."""
+    kv_role = config.kv_transfer_config.kv_role if config.kv_transfer_config else None
+    if kv_role == "kv_producer":
+        return "prefill"
+    return "decode" if kv_role == "kv_consumer" else "mixed"
 
 
 def with_flag_values(additional_config: Any, mode: object, settings: object) -> Any:

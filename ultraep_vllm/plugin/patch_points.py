@@ -144,6 +144,9 @@ _IN_EACH_BATCH = {
     f"{_MOE}.modular_kernel:FusedMoEExpertsModular.apply": Reason(
         "to wait until the slots are filled, and to time the kernel", until=_KERNEL_HOOKS
     ),
+    f"{_MOE}.modular_kernel:FusedMoEExpertsMonolithic.apply": Reason(
+        "to give the router's logits in the layout's order", until="a monolithic kernel takes a map of the experts"
+    ),
     f"{_MOE}.runner.shared_experts:SharedExperts.forward": Reason(
         "to run the shared expert beside a plan", until="RoutedExperts can choose when the shared expert runs"
     ),

@@ -81,7 +81,7 @@ def _problems(config: VllmConfig, plugin_config: PluginConfig) -> Iterator[str]:
         return
     yield from _deployment_problems(config)
     if plugin_config.mode == "observe":
-        yield from _contradictions_of_observing(plugin_config)
+        yield from _contradictions_of_observing(config, plugin_config)
     else:
         yield from _contradictions_of_balancing(config, plugin_config)
     yield from _environment_problems(config, plugin_config)
@@ -122,14 +122,16 @@ def _deployment_problems(config: VllmConfig) -> Iterator[str]:
         yield f"{config.kernel_config.moe_backend} keeps the experts where we cannot reach them (drop --moe-backend)"
 
 
-def _contradictions_of_observing(plugin_config: PluginConfig) -> Iterator[str]:
+def _contradictions_of_observing(config: VllmConfig, plugin_config: PluginConfig) -> Iterator[str]:
     settings = plugin_config.balancer
-    if settings.placement is not None:
+    if settings.placement is not None or releases.initial_placement(config.parallel_config.eplb_config):
         yield "it moves no expert, so it cannot apply a placement (use --moe-balancer ultraep)"
     if settings.route == "table":
         yield "it plans every large batch, so 'route' cannot be 'table' (use --moe-balancer ultraep)"
     if settings.rehome is True:
         yield "it moves no expert, so 'rehome' cannot be true (use --moe-balancer ultraep)"
+    if settings.waterfill or settings.expert_kernel == "balancer":
+        yield "it runs vLLM's own layers, so drop 'waterfill' and 'expert_kernel' (or use --moe-balancer ultraep)"
 
 
 def _contradictions_of_balancing(config: VllmConfig, plugin_config: PluginConfig) -> Iterator[str]:
@@ -137,19 +139,25 @@ def _contradictions_of_balancing(config: VllmConfig, plugin_config: PluginConfig
     has_placement = plugin_config.balancer.placement is not None
     has_eplb = config.parallel_config.enable_eplb
     eplb_rebalances = releases.eplb_rebalances(config.parallel_config.eplb_config)
-    if has_placement and rehome is True:
-        yield "a 'placement' fixes the homes, and 'rehome' moves them (drop one)"
-    if has_placement and has_eplb:
-        yield "a 'placement' fixes the homes, and --enable-eplb moves them (drop one)"
+    if has_placement and releases.initial_placement(config.parallel_config.eplb_config):
+        yield "a 'placement' and EPLB's initial_placement both give the first layout (drop one)"
     if rehome is False and has_eplb and eplb_rebalances:
         yield "'rehome' is false, and --enable-eplb moves the homes (drop one)"
     if rehome is True and not eplb_rebalances:
         yield "'rehome' is true, and EPLB's rebalance is false (drop one)"
+    if plugin_config.balancer.waterfill:
+        yield from _waterfill_problems(config)
+
+
+def _waterfill_problems(config: VllmConfig) -> Iterator[str]:
+    parallel = config.parallel_config
+    if parallel.data_parallel_size == 1 or parallel.all2all_backend != "deepep_high_throughput":
+        yield "'waterfill' needs an all-to-all (use -dp 2 or more with --all2all-backend deepep_high_throughput)"
+    if config.model_config.enable_sleep_mode or config.weight_transfer_config:
+        yield "under 'waterfill' the experts can neither sleep nor get new weights (drop 'waterfill')"
 
 
 def _environment_problems(config: VllmConfig, plugin_config: PluginConfig) -> Iterator[str]:
-    if releases.has_initial_placement(config.parallel_config.eplb_config):
-        yield "EPLB's initial_placement is not supported yet (drop it; to fix a layout, use the setting 'placement')"
     if releases.uses_kimi_hybrid_schedule(envs):
         yield "Kimi K3's hybrid schedule would bypass it (unset VLLM_KIMI_K3_HYBRID_EP_MOE)"
     if plugin_config.balancer.port is not None and not envs.VLLM_ENABLE_V1_MULTIPROCESSING:

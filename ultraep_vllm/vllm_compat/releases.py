@@ -4,6 +4,9 @@ This module is imported in the middle of vLLM's own import, and by tools that la
 docs/development/upgrading.md says how to add a release.
 """
 
+import importlib
+from typing import Any
+
 SUPPORTED_VLLM = ("0.35", "0.36")
 NEWEST_VLLM = SUPPORTED_VLLM[-1]
 
@@ -27,9 +30,15 @@ def eplb_rebalances(eplb_config: object) -> bool:
     return bool(getattr(eplb_config, "rebalance", True))
 
 
-def has_initial_placement(eplb_config: object) -> bool:
+def initial_placement(eplb_config: object) -> str | None:
     """From 0.36, a file can give EPLB its first layout."""
-    return getattr(eplb_config, "initial_placement", None) is not None
+    return getattr(eplb_config, "initial_placement", None)
+
+
+def read_initial_placement(path: str) -> Any:
+    """vLLM's own reading of that file."""
+    module = importlib.import_module("vllm.distributed.eplb.initial_placement")
+    return module.load(module.resolve(path))
 
 
 def shares_model(vllm_config: object) -> bool:

@@ -3,5 +3,7 @@
 A planned batch runs `count`, then `split` if there are redundant experts, then the planner, and then `reroute`.
 Any other batch runs only `lookup`.
 
+`waterfill` can then add the shared expert.
+
 A batch is *distributed* if each rank sees only its own tokens. Otherwise every rank sees all of them.
 """

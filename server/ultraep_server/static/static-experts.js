@@ -35,7 +35,7 @@ function whyNoneIsDue({ mover, mode, given }) {
   if (given.placement) return "The placement file fixes the layout.";
   if (given.rehome === false) return "The layout is fixed, because rehome is off.";
   if (mode === "observe") return "Experts do not move in mode observe.";
-  if (mover === "none") return "The layout is fixed. If EPLB cannot move this model's experts, the log says why at start.";
+  if (mover === "none") return "The layout is fixed. If experts cannot move, the log says why at start.";
   return "No check is scheduled.";
 }
 

@@ -18,6 +18,7 @@ export function showSetup(stats) {
     ["Ranks", `${stats.ranks} on ${stats.device}, ${countWithNoun(stats.domains, "peer-memory domain")}`],
     ["Experts", `${stats.experts}, top-${stats.top_k}, ${bytes(stats.expert_bytes)} each`],
     ["Expert layout", describeLayout(stats)],
+    ...stats.expert_kernels.map((choice) => ["Expert kernel", describeKernel(choice), originChip("expert_kernel", "automatic")]),
     ["Replica slots per rank", count(stats.slots), originChip("slots", "automatic")],
     ["Copying one expert takes as long as", countWithNoun(stats.copy_cost, "token-expert pair"), originChip("copy_cost", "measured")],
     ["Smallest prefill batch", countWithNoun(stats.min_tokens, "token"), originChip("min_tokens", "automatic")],
@@ -29,8 +30,17 @@ export function showSetup(stats) {
 }
 
 function describeLayout(stats) {
-  const origin = stats.given.placement ? `from the placement file ${stats.given.placement}` : POLICY_TEXTS[stats.mover];
-  return stats.redundant ? `${origin}, ${countWithNoun(stats.redundant, "redundant expert")}` : origin;
+  const parts = [POLICY_TEXTS[stats.mover]];
+  if (stats.first_layout === "history") parts.push("from the saved load history");
+  if (stats.given.placement) parts.push(`from the placement file ${stats.given.placement}`);
+  if (stats.redundant) parts.push(countWithNoun(stats.redundant, "redundant expert"));
+  return parts.join(", ");
+}
+
+function describeKernel({ vllm, without_replicas: usual, with_replicas: withReplicas }) {
+  if (usual !== vllm) return `${usual}, in place of ${vllm}`;
+  if (withReplicas === null) return `${vllm}, balanced by the layout alone`;
+  return withReplicas === vllm ? vllm : `${vllm}, and ${withReplicas} with replicas`;
 }
 
 const capitalized = (text) => text[0].toUpperCase() + text.slice(1);

@@ -1,5 +1,6 @@
 """Turn the user's `vllm serve` flags into the flags of each server."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -50,11 +51,25 @@ def flags_by_server(words: Sequence[str]) -> dict[str, list[str]]:
     no_ep = ["--no-enable-expert-parallel", "--no-enable-prefix-caching"]
     no_ep += _words_of(flag for flag in shared_flags if flag.name not in _EXPERT_PARALLEL_FLAGS)
     eplb = ["--enable-eplb", *_words_of(flag for flag in flags if flag.name == "eplb-config")]
-    balancer = ["--moe-balancer", "ultraep", *_words_of(flag for flag in flags if flag.name in _BALANCER_FLAGS)]
+    balancer = ["--moe-balancer", "ultraep", *_words_of(flag for flag in flags if flag.name == "moe-balancer")]
+    balancer += _without_head_start([flag for flag in flags if flag.name == "moe-balancer-config"])
     if any(flag.name in ("enable-eplb", "eplb-config") for flag in flags):
         # The balancer's server then gets EPLB's flags too, so that both have the same redundant experts.
         balancer += eplb
     return {STOCK: stock, EPLB: stock + eplb, ULTRAEP: stock + balancer, NO_EP: no_ep}
+
+
+def _without_head_start(settings: Sequence[_Flag]) -> list[str]:
+    """The balancer's settings, with the saved load history off."""
+    # In vLLM's parser a single setting replaces a whole JSON object, so the user's form must be kept.
+    if not settings or any("." in flag.words[0].partition("=")[0] for flag in settings):
+        return [*_words_of(settings), "--moe-balancer-config.history", "false"]
+    words = settings[-1].words
+    text = words[-1] if len(words) > 1 else words[0].partition("=")[2]
+    try:
+        return ["--moe-balancer-config", json.dumps({**json.loads(text), "history": False})]
+    except (ValueError, TypeError):
+        raise ValueError(f'--moe-balancer-config must be a JSON object such as {{"slots": 4}}, got {text!r}') from None
 
 
 def _group_into_flags(words: Sequence[str]) -> list[_Flag]:

@@ -7,14 +7,13 @@ configuration then never says that EPLB is on, so the model is built as without 
 import copy
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal
 
 import numpy as np
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_ep_group, get_world_group, init_model_parallel_group
 from vllm.logger import init_logger
-from vllm.model_executor.models.interfaces import MixtureOfExperts, get_mixture_of_experts_model
+from vllm.model_executor.models.interfaces import get_mixture_of_experts_model
 from vllm.platforms import current_platform
 from vllm.v1.worker.extensible_kv_cache import measure_kv_cache_bytes
 from vllm.v1.worker.gpu_worker import Worker
@@ -26,15 +25,12 @@ from ultraep_vllm.distributed.group import ExpertParallelGroup
 from ultraep_vllm.plugin.config import PluginConfig
 from ultraep_vllm.plugin.eplb.communicator import best_communicator, measure_move_seconds
 from ultraep_vllm.plugin.eplb.rearrangement import BalancedEplbController, BalancedEplbModelState, BalancedEplbState
-from ultraep_vllm.plugin.layers.balanced_layer import BalancedLayer
+from ultraep_vllm.plugin.layers.routed_experts import BalancedRoutedExperts, moe_runner_of
 from ultraep_vllm.plugin.loading.load_hooks import LoadHooks
 from ultraep_vllm.plugin.loading.memory_pools import WeightPools
 from ultraep_vllm.plugin.patch_points import PATCH_POINTS
-from ultraep_vllm.vllm_compat import releases
 
 logger = init_logger("vllm.ultraep")
-
-PolicyName = Literal["none", "vllm", "ultraep"]  # Whose policy moves the experts.
 
 # vLLM pads unlike layers into groups and keeps a block spare, so a context takes more than the sum of its layers.
 _CONTEXT_MARGIN = 1.25
@@ -63,7 +59,7 @@ class EplbDriver:
         self._world = ExpertParallelGroup(get_world_group().cpu_group, group.device)
         self._has_eplb_flag = worker.parallel_config.enable_eplb
         self._is_connected = False
-        self.policy_name = self._choose_policy()
+        self.policy_name = plugin_config.policy_name(worker.parallel_config)
         self.move_seconds: float | None = None  # The time for every rank to receive one expert, if it was measured.
 
         # The runner's own controller has no state until the model loads, so it can still be replaced.
@@ -99,26 +95,23 @@ class EplbDriver:
 
     def after_model_built(self, model: torch.nn.Module) -> None:
         """Check that EPLB can move this model's experts. Its weights are not yet loaded."""
-        if self.policy_name == "none" and not self._has_eplb_flag:
+        if self._plugin_config.mode == "observe":
+            moe_model = get_mixture_of_experts_model(model)
+            if moe_model is not None:
+                # Under pipeline parallelism some models count the layers of all stages.
+                moe_model.num_moe_layers = len(moe_model.moe_layers)
+            elif self._has_eplb_flag:
+                # Stock vLLM passes over such a model too, so its flag is no reason to stop.
+                obstacle = f"vLLM's EPLB does not support {type(model).__name__}, and mode observe moves nothing"
+                self._give_up_if_any([obstacle], despite_flag=True)
             return
-        moe_model = get_mixture_of_experts_model(model)
-        if moe_model is None:
-            # vLLM's EPLB passes over such a model too, so its flag is no reason to stop.
-            self._give_up_if_any([f"vLLM's EPLB does not support {type(model).__name__}"], despite_flag=True)
-            return
-        try:
-            obstacles = list(self._obstacles(moe_model))
-        except AttributeError as error:
-            obstacles = [f"the model's support for vLLM's EPLB is incomplete ({error})"]
-        if self._give_up_if_any(obstacles):
-            return
-
-        # Under pipeline parallelism some models count the layers of all stages.
-        moe_model.num_moe_layers = len(moe_model.moe_layers)
-        if self._plugin_config.mode == "ultraep":
-            for moe_runner in moe_model.moe_layers:
-                if not isinstance(moe_runner, BalancedLayer):
-                    moe_runner.router.eplb_state = None  # The balancer maps the ids, so the router must not.
+        if self.policy_name != "none":
+            self._give_up_if_any(list(self._obstacles()))
+        for layer in self._loading.layers:
+            if isinstance(layer, BalancedRoutedExperts):
+                # The balancer maps the ids, so the router must not.
+                moe_runner_of(layer, self._worker.vllm_config).router.eplb_state = None
+        self.controller.balanced_layers = self._loading
         self.controller.uses_our_policy = self.policy_name == "ultraep"
 
     def after_weights_loaded(self, recorder: LoadRecorder) -> None:
@@ -157,42 +150,12 @@ class EplbDriver:
             self._enable_without_flag()
         self._connect()
 
-    def _choose_policy(self) -> PolicyName:
-        settings = self._plugin_config.balancer
-        eplb_config = self._worker.parallel_config.eplb_config
-        is_balancing = self._plugin_config.mode == "ultraep"
-        moves_by_default = is_balancing and settings.rehome is not False and settings.placement is None
-        if not (self._has_eplb_flag or moves_by_default) or not releases.eplb_rebalances(eplb_config):
-            return "none"
-        user_named_policy = eplb_config.policy is not None and not self._plugin_config.is_eplb_policy_unset
-        return "ultraep" if is_balancing and not user_named_policy else "vllm"
-
-    def _obstacles(self, moe_model: MixtureOfExperts) -> Iterator[str]:
-        model_name = type(moe_model).__name__
-        layers = self._loading.layers
+    def _obstacles(self) -> Iterator[str]:
         num_experts = self._loading.layout_state.num_experts
         capacity = self._loading.layout_state.capacity
-
-        # A MegaMoE layer is listed itself. Any other is listed by its `MoERunner`.
-        listed = [layer if isinstance(layer, BalancedLayer) else layer.routed_experts for layer in moe_model.moe_layers]
-        if listed != layers:
-            yield f"{model_name} does not show all its MoE layers to vLLM's EPLB"
-        for layer in layers:
-            if layer.eplb_obstacle:
-                yield layer.eplb_obstacle
-        if num_experts + capacity.num_redundant < capacity.num_global_static:
-            yield f"{num_experts} experts do not divide among {capacity.num_ranks} ranks (add --enable-eplb)"
-
-        model_counts = (
-            moe_model.num_routed_experts,
-            moe_model.num_logical_experts,
-            moe_model.num_redundant_experts,
-            moe_model.num_physical_experts,
-        )
-        # Only a rearrangement reads this attribute, and that is too late to find it missing.
-        _ = moe_model.num_expert_groups
-        if model_counts != (num_experts, num_experts, capacity.num_redundant, capacity.num_global_static):
-            yield f"{model_name} gives vLLM's EPLB another number of experts than its layers have"
+        # vLLM's own policies fill every row.
+        if self.policy_name == "vllm" and num_experts + capacity.num_redundant < capacity.num_global_static:
+            yield f"vLLM's policy cannot divide {num_experts} experts among {capacity.num_ranks} ranks"
 
         # An early stage of such a pipeline takes EPLB's step after a dummy batch, but not after a real one.
         is_pipeline = self._worker.parallel_config.pipeline_parallel_size > 1
@@ -265,12 +228,11 @@ class EplbDriver:
         loading = self._loading
         self._is_connected = True
         static_to_logical = state.target.physical_to_logical_map
-        our_layout = loading.layout_state.layout.physical_to_logical
-        if not np.array_equal(static_to_logical.cpu().numpy().ravel(), our_layout.ravel()):
-            raise BalancerError("this model loads its experts in a layout of its own: drop --moe-balancer")
-
         is_observing = self._plugin_config.mode == "observe"
         if is_observing:
+            our_layout = loading.layout_state.layout.static_to_logical
+            if not np.array_equal(static_to_logical.cpu().numpy(), our_layout):
+                raise BalancerError("this model loads its experts in a layout of its own: drop --moe-balancer")
             # vLLM's router then maps the ids before the layer sees them. MegaMoE maps them later, inside the layer.
             for layer, layer_map in zip(loading.layers, static_to_logical, strict=True):
                 layer.static_to_logical = None if layer.includes_all2all else layer_map

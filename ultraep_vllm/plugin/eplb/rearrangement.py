@@ -35,6 +35,8 @@ from ultraep_vllm.common.report import RebalanceStatus
 from ultraep_vllm.core.layout import upload
 from ultraep_vllm.distributed.expert_store import ExpertStore
 from ultraep_vllm.placement.rebalance_policy import CHECK_INTERVAL, FIRST_CHECK_STEP
+from ultraep_vllm.plugin.eplb.movable_experts import MovableExperts
+from ultraep_vllm.plugin.loading.load_hooks import LoadHooks
 from ultraep_vllm.plugin.patch_points import PATCH_POINTS
 
 
@@ -219,7 +221,9 @@ class BalancedEplbModelState(EplbModelState):
 class BalancedEplbController(EPLBController):
     """Takes the place of the model runner's `eplb`, and makes it use the classes above."""
 
-    uses_our_policy = False  # Set this before the model is registered.
+    # Set these two before the model is registered. In mode `observe`, EPLB works on the model itself.
+    balanced_layers: LoadHooks | None = None
+    uses_our_policy = False
     is_paused = False  # It is true while the weights are asleep or being replaced.
 
     @override
@@ -230,10 +234,15 @@ class BalancedEplbController(EPLBController):
 
     @override
     def maybe_register_model(self, model: torch.nn.Module, model_config: ModelConfig) -> bool:
-        if self.uses_our_policy and self.state is not None:
+        if self.state is None or self.balanced_layers is None:
+            return super().maybe_register_model(model, model_config)
+        if self.uses_our_policy:
             self.state.policy = PrecomputedPolicy()
             self.state.model_states.clear()  # A draft model is registered first. Its experts stay where they are.
-        return super().maybe_register_model(model, model_config)
+        is_registered = super().maybe_register_model(MovableExperts(model, self.balanced_layers), model_config)
+        first_layout = self.balanced_layers.layout_state.layout.static_to_logical
+        self.state.update_mapping(model_config, torch.from_numpy(first_layout))
+        return is_registered
 
     @override
     def maybe_start_async_loop(self, eplb_models_added: bool, load_dummy_weights: bool = False) -> None:

@@ -24,21 +24,21 @@ def _no_limit(capacity: RankCapacity) -> str | None:
 
 
 def _deepep_high_throughput_limit(capacity: RankCapacity) -> str | None:
-    if capacity.num_ranks <= _RANKS_PER_NODE and capacity.num_local_experts > 128:
+    if capacity.num_ranks <= _RANKS_PER_NODE and capacity.num_kernel_rows > 128:
         return "at most 128 experts a rank"
-    if capacity.num_ranks > _RANKS_PER_NODE and capacity.num_local_experts * _RANKS_PER_NODE > 512:
+    if capacity.num_ranks > _RANKS_PER_NODE and capacity.num_kernel_rows * _RANKS_PER_NODE > 512:
         return "at most 512 experts a node"
     return None
 
 
 def _deepep_v2_limit(capacity: RankCapacity) -> str | None:
-    if capacity.num_local_experts > 256 or capacity.num_local_experts * capacity.num_ranks > 2048:
+    if capacity.num_kernel_rows > 256 or capacity.num_kernel_rows * capacity.num_ranks > 2048:
         return "at most 256 experts a rank and 2,048 in all"
     return None
 
 
 def _multiple_of_four_limit(capacity: RankCapacity) -> str | None:
-    if capacity.num_local_experts * capacity.num_ranks % 4 != 0:
+    if capacity.num_kernel_rows * capacity.num_ranks % 4 != 0:
         return "a multiple of 4 experts in all"
     return None
 
@@ -89,7 +89,7 @@ def fit_slots(capacity: RankCapacity, backend: str | None, kernel_name: str, *, 
     else:
         fix = f"set 'slots' to {nearest}"
     raise BalancerError(
-        f"{broken_limit}, and with slots each of the {capacity.num_ranks} ranks has {capacity.num_local_experts}: {fix}"
+        f"{broken_limit}, and with slots each of the {capacity.num_ranks} ranks has {capacity.num_kernel_rows}: {fix}"
     )
 
 

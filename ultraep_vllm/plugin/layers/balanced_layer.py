@@ -29,8 +29,10 @@ from vllm.v1.worker.ubatching import dbo_current_ubatch_id, dbo_enabled
 
 from ultraep_vllm.balancer.balancer import Balancer, DistributedBatch
 from ultraep_vllm.balancer.plan_stream import PlanStream, RunPlan, run_in_line
+from ultraep_vllm.common.report import KernelChoice
 from ultraep_vllm.plugin.layers.batch import mask_padding, num_global_tokens, padding_mask
 from ultraep_vllm.plugin.layers.collectives import broadcast_routing, sum_counts
+from ultraep_vllm.plugin.layers.kernel_choice import KernelChooser
 from ultraep_vllm.plugin.layers.shared_expert import PostponedSharedExpert
 
 # vLLM's names for the experts' weights, scales and biases begin with one of these.
@@ -54,8 +56,8 @@ class LayerRegistry(Protocol):
     """Is told of each layer as vLLM builds it. `LoadHooks`, in loading/load_hooks.py, is the only one."""
 
     @property
-    def is_building_balanced_layers(self) -> bool:
-        """It is false in mode `observe`, and for a draft model's layers."""
+    def kernel_chooser(self) -> KernelChooser | None:
+        """It is None in mode `observe`, and for a draft model's layers."""
 
     def register(self, layer: "BalancedLayer") -> None: ...
 
@@ -88,6 +90,10 @@ class BalancedLayer(torch.nn.Module):
         raise NotImplementedError
 
     @property
+    def kernel_choice(self) -> KernelChoice:
+        return KernelChoice(self.kernel_name, self.kernel_name, self.kernel_name)
+
+    @property
     def remaps_after_gather(self) -> bool:
         """Whether the ids are remapped after an all-gather, when every rank sees the whole batch."""
         return False
@@ -96,11 +102,6 @@ class BalancedLayer(torch.nn.Module):
     def remaps_own_tokens(self) -> bool:
         """Whether each rank remaps only its own tokens, which an all-to-all then dispatches."""
         raise NotImplementedError
-
-    @property
-    def eplb_obstacle(self) -> str | None:
-        """Why vLLM's EPLB cannot move this layer's experts, if it cannot."""
-        return None
 
     def bind(self, balancers: Sequence[Balancer], layer_index: int) -> None:
         """From now on, every batch goes through the balancer. `layer_index` counts this stage's MoE layers."""

@@ -1,11 +1,13 @@
 """The size and the padding of the current batch, from vLLM's forward context, and the limits on any batch."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import torch
 from vllm import envs
 from vllm.config import VllmConfig
-from vllm.forward_context import get_forward_context
+from vllm.forward_context import get_forward_context, set_forward_context
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.utils.math_utils import cdiv, round_up
 
@@ -27,6 +29,19 @@ def batch_limits(config: VllmConfig) -> BatchLimits:
         max_padded_tokens=(max_tokens + max_padding) * parallel.data_parallel_size,
         max_microbatch_tokens_all_ranks=max_microbatch_tokens * parallel.data_parallel_size,
     )
+
+
+@contextmanager
+def made_up_batch(config: VllmConfig, moe: FusedMoEConfig, num_own_tokens: int) -> Iterator[None]:
+    """The forward context in which a layer can run alone, if every rank brings so many tokens."""
+    num_tokens = num_own_tokens * moe.sp_size
+    num_engines = config.parallel_config.data_parallel_size
+    num_tokens_across_dp = torch.full((num_engines,), num_tokens, dtype=torch.int32, device="cpu")
+    with ExitStack() as stack:
+        stack.enter_context(set_forward_context(None, config, num_tokens, num_tokens_across_dp))
+        if dp_metadata := get_forward_context().dp_metadata:
+            stack.enter_context(dp_metadata.sp_local_sizes(moe.sp_size))
+        yield
 
 
 def num_global_tokens(own_tokens: torch.Tensor, config: FusedMoEConfig) -> int:

@@ -1,6 +1,5 @@
 """Our subclass of vLLM's `RoutedExperts`, which most MoE models use. vLLM's own kernels still do the arithmetic."""
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
@@ -12,14 +11,21 @@ from vllm.logger import init_logger
 from vllm.model_executor.custom_op import PluggableLayer, op_registry_oot
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
+from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import triton_weight
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
 from ultraep_vllm.balancer.balancer import Balancer
 from ultraep_vllm.common.errors import BalancerError
-from ultraep_vllm.plugin.layers import kernel_choice
+from ultraep_vllm.common.report import KernelChoice
 from ultraep_vllm.plugin.layers.balanced_layer import BalancedLayer, LayerRegistry, Timer
-from ultraep_vllm.plugin.layers.batch import num_global_tokens
+from ultraep_vllm.plugin.layers.batch import num_global_tokens, padding_mask
+from ultraep_vllm.plugin.layers.kernel_choice import ChosenKernel, kernel_class_of, refusal
+from ultraep_vllm.plugin.layers.kernel_probe import LayerArguments
+from ultraep_vllm.plugin.layers.self_routing import SelfRouting, make_form_with_ids
+from ultraep_vllm.plugin.layers.waterfill import Waterfill
 from ultraep_vllm.plugin.patch_points import PATCH_POINTS
 
 logger = init_logger("vllm.ultraep")
@@ -43,26 +49,54 @@ class BalancedRoutedExperts(BalancedLayer, RoutedExperts):
 
     slot_switch: SlotSwitch | None = None  # It stays None in a layer without slots.
     is_in_load_weights = False  # It is true while the model's `load_weights` runs on a model that is serving.
+    waterfill: Waterfill | None = None
     _hooked_kernel_parts: Sequence[object] = ()
+    _chosen: ChosenKernel | None = None
+    # These two are set if the layer keeps a monolithic kernel, and if that has a form that takes ids.
+    _self_routing: SelfRouting | None = None
+    _form_with_ids: FusedMoEKernel | None = None
 
     # Building.
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(
+        self,
+        layer_name: str,
+        params_dtype: torch.dtype,
+        moe_config: FusedMoEConfig,
+        quant_config: QuantizationConfig | None,
+        **keywords: Any,
+    ) -> None:
+        object.__setattr__(
+            self, "_arguments", LayerArguments(layer_name, params_dtype, moe_config, quant_config, keywords)
+        )
+        # Under --enable-eplb, vLLM would refuse some quantizations and kernels that its own router cannot serve.
+        parallel = moe_config.moe_parallel_config
+        has_eplb_flag = parallel.enable_eplb
+        parallel.enable_eplb = has_eplb_flag and self.registry.kernel_chooser is None
+        super().__init__(layer_name, params_dtype, moe_config, quant_config, **keywords)
+        parallel.enable_eplb = has_eplb_flag
         self.registry.register(self)
 
     @override
     def _get_quant_method(
         self, prefix: str, quant_config: QuantizationConfig | None, moe_config: FusedMoEConfig
     ) -> FusedMoEMethodBase:
-        choose = functools.partial(super()._get_quant_method, prefix, quant_config, moe_config)
-        if self.registry.is_building_balanced_layers:
-            return kernel_choice.choose_usable_method(choose, moe_config)
-        return choose()
+        def choose_stock(layer: RoutedExperts) -> FusedMoEMethodBase:
+            return RoutedExperts._get_quant_method(layer, prefix, quant_config, layer.moe_config)
+
+        arguments = vars(self).pop("_arguments")
+        if chooser := self.registry.kernel_chooser:
+            self._chosen = chooser.choose(self, arguments, choose_stock)
+            return self._chosen.method
+        return super()._get_quant_method(prefix, quant_config, moe_config)
+
+    @property
+    def kernel_choice(self) -> KernelChoice:
+        return (self._chosen and self._chosen.choice) or super().kernel_choice
 
     @property
     def kernel_name(self) -> str:
-        kernel_class = kernel_choice.kernel_class_of(self.quant_method)
+        kernel_class = kernel_class_of(self.quant_method)
         return type(self.quant_method).__name__ if kernel_class is None else kernel_class.__name__
 
     @property
@@ -74,44 +108,62 @@ class BalancedRoutedExperts(BalancedLayer, RoutedExperts):
         return self.moe_config.moe_parallel_config.use_all2all_kernels and not self.remaps_after_gather
 
     @property
-    def eplb_obstacle(self) -> str | None:
-        method = self.quant_method
-        return None if method.supports_eplb else f"vLLM's EPLB does not support {type(method).__name__}"
-
-    @property
     def _kernel_takes_ids(self) -> bool:
         """A monolithic kernel takes the router's logits, and chooses the experts itself."""
-        return not self.quant_method.is_monolithic
+        return not self.quant_method.is_monolithic or bool(self._chosen and self._chosen.form_with_ids)
 
     def bind(self, balancers: Sequence[Balancer], layer_index: int) -> None:
         is_observing = balancers[0].slots is None
-        if self._kernel_takes_ids and self.quant_method.moe_kernel is not None:
-            super().bind(balancers, layer_index)
-            self.hook_kernel()
-        elif is_observing and not self._kernel_takes_ids:
+        is_monolithic = self.quant_method.is_monolithic
+        if is_observing and is_monolithic:
             super().bind(balancers, layer_index)
             logger.warning_once(
                 "UltraEP: %s routes by itself, so to observe it the router also runs apart in large batches.",
                 self.kernel_name,
             )
-        else:
-            raise kernel_choice.refusal(self.kernel_name, "does not let the ids be changed", self.moe_config)
+            return
+        if self.quant_method.moe_kernel is None:
+            raise refusal(self.kernel_name, "does not let the ids be changed", self.moe_config)
+        super().bind(balancers, layer_index)
+        if is_monolithic:
+            self._self_routing = SelfRouting(self, layer_index, balancers[0].remapper)
+        self.hook_kernel()
 
     def hook_kernel(self) -> None:
-        """Hook the modular kernel's dispatch and compute. Call this again after a reload, which may replace them."""
-        kernel = self.quant_method.moe_kernel
-        assert kernel is not None
+        """Hook the kernel's dispatch and compute. Call this again after a reload, which may replace them."""
+        vllms_kernel = self.quant_method.moe_kernel
+        assert vllms_kernel is not None
+        if vllms_kernel.fused_experts in self._hooked_kernel_parts:
+            return
+        kernel = self._kernel_for_ids()
+        if self._self_routing:
+            self._self_routing.use(vllms_kernel.fused_experts)
+            PATCH_POINTS.wrap("FusedMoEExpertsMonolithic.apply", self._route_by_layout, on=vllms_kernel.fused_experts)
+        if kernel is not None:
+            self._hook_modular_kernel(kernel)
+        self._hooked_kernel_parts = (vllms_kernel.fused_experts, kernel and kernel.prepare_finalize)
+
+    def _hook_modular_kernel(self, kernel: FusedMoEKernel) -> None:
         all2all = kernel.prepare_finalize
         experts = kernel.fused_experts
         if self._remaps_after_gather and all2all not in self._hooked_kernel_parts:
             PATCH_POINTS.wrap("FusedMoEPrepareAndFinalizeModular.prepare", self._gather_and_remap, on=all2all)
+        apply = self._wait_and_apply
         if hasattr(experts, "before_row"):
             # cpu_platform/experts.py runs one expert at a time, so the slots can fill while the static experts run.
             experts.before_row = self._wait_if_slot
-        if experts not in self._hooked_kernel_parts:
-            apply = self._time_and_apply if hasattr(experts, "before_row") else self._wait_and_apply
-            PATCH_POINTS.wrap("FusedMoEExpertsModular.apply", apply, on=experts)
-        self._hooked_kernel_parts = (all2all, experts)
+            apply = self._time_and_apply
+        PATCH_POINTS.wrap("FusedMoEExpertsModular.apply", apply, on=experts)
+
+    def _kernel_for_ids(self) -> FusedMoEKernel | None:
+        """The modular kernel on the current weights, if there is one."""
+        kernel = self.quant_method.moe_kernel
+        if kernel is None or not kernel.is_monolithic:
+            return kernel
+        form = self._chosen and self._chosen.form_with_ids
+        if form and kernel.fused_experts not in self._hooked_kernel_parts:
+            self._form_with_ids = make_form_with_ids(kernel.fused_experts, form)
+        return self._form_with_ids
 
     # A batch. vLLM calls one of the three `forward_` methods, as its kernel requires.
 
@@ -122,12 +174,19 @@ class BalancedRoutedExperts(BalancedLayer, RoutedExperts):
         topk_weights, topk_ids = self._begin_layer(topk_weights, topk_ids)
         # Inside this call, vLLM's kernel runs `_gather_and_remap` on the all-gather backend, and then
         # `_wait_and_apply`. The CPU platform's kernel calls `_wait_if_slot` in its place.
-        output = super().forward_modular(x, topk_weights, topk_ids, *args, **kwargs)
+        if self.waterfill:
+            topk_weights, topk_ids = self.waterfill.add_shared_expert(x, topk_weights, topk_ids, self._balancers)
+        if self._form_with_ids:
+            output = self._apply_form_with_ids(self._form_with_ids, x, topk_weights, topk_ids)
+        else:
+            output = super().forward_modular(x, topk_weights, topk_ids, *args, **kwargs)
         self._end_layer()
         return output
 
     @override
     def forward_monolithic_routed(self, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor) -> Any:
+        if self._form_with_ids:
+            return self.forward_modular(x, topk_weights, topk_ids)
         topk_weights, topk_ids = self._begin_layer(topk_weights, topk_ids)
         output = super().forward_monolithic_routed(x, topk_weights, topk_ids)
         self._end_layer()
@@ -141,18 +200,68 @@ class BalancedRoutedExperts(BalancedLayer, RoutedExperts):
         input_ids: torch.Tensor | None = None,
         x_scale: torch.Tensor | None = None,
     ) -> Any:
-        """Such a kernel can only be observed. It does not show its ids, so the router also runs separately."""
+        """Inside vLLM's call, a balanced layer's kernel runs `_route_by_layout`."""
         if self._balancers:
-            # Of a batch that is not planned, the balancer reads only the size.
-            topk_ids = x.new_empty((len(x), self.top_k), dtype=torch.int32)
-            topk_weights = topk_ids
-            if self._balancer.route_for(self._layer_index, num_global_tokens(topk_ids, self.moe_config)).is_planned:
-                router = get_forward_context().no_compile_layers[self.layer_name].router
-                topk_weights, topk_ids = router.select_experts(x, router_logits, torch.int32, input_ids=input_ids)
-            self._begin_layer(topk_weights, topk_ids)
+            num_tokens = num_global_tokens(x, self.moe_config)
+            route = self._balancer.route_for(self._layer_index, num_tokens)
+            needs_ids = route.is_planned or (route.is_large and not route.is_by_layout)
+            if self._form_with_ids and (needs_ids or SelfRouting.runs_both_forms):
+                if SelfRouting.runs_both_forms:
+                    with self.unbound():
+                        super().forward_monolithic(x, router_logits, input_ids, x_scale)
+                return self.forward_modular(x, *self._run_router(x, router_logits, input_ids))
+            if self._self_routing:
+                self._begin_self_routed_layer(num_tokens)
+            elif route.is_planned:
+                self._begin_layer(*self._run_router(x, router_logits, input_ids))
+            else:
+                # Of a batch that is not planned, an observer reads only the size.
+                unread = x.new_empty((len(x), self.top_k), dtype=torch.int32)
+                self._begin_layer(unread, unread)
         output = super().forward_monolithic(x, router_logits, input_ids, x_scale)
         self._end_layer()
         return output
+
+    def _run_router(
+        self, x: torch.Tensor, router_logits: torch.Tensor | None, input_ids: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        router = get_forward_context().no_compile_layers[self.layer_name].router
+        topk_weights, topk_ids = router.select_experts(x, router_logits, torch.int32, input_ids=input_ids)
+        return topk_weights, topk_ids
+
+    def _begin_self_routed_layer(self, num_tokens: int) -> None:
+        if self.listener:
+            self.listener.on_layer_begin(num_tokens)
+        remapper = self._balancer.remapper
+        # A server that is switched to `observe` would like a plan, but there are no ids to make one from.
+        remapper.routes[self._layer_index] = remapper.choose_route(self._layer_index, num_tokens)._replace(
+            is_planned=False
+        )
+
+    def _route_by_layout(self, apply_with_slots: Callable[..., Any], **arguments: Any) -> Any:
+        assert self._self_routing is not None
+        output, static_ids = self._time_and_apply(self._self_routing.apply, **arguments)
+        if self._balancers:
+            # An all-gather does not carry the padding's mask.
+            is_gathered = self.moe_config.moe_parallel_config.use_all2all_kernels
+            is_padding = None if is_gathered else padding_mask(static_ids, self.moe_config)
+            self._self_routing.count(static_ids, is_padding, self._balancer.remapper.routes[self._layer_index].is_large)
+        return output
+
+    def _apply_form_with_ids(
+        self, kernel: FusedMoEKernel, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor
+    ) -> Any:
+        return kernel.apply(
+            hidden_states=x,
+            w1=triton_weight(self, "w13_weight"),
+            w2=triton_weight(self, "w2_weight"),
+            topk_weights=topk_weights,
+            topk_ids=topk_ids,
+            activation=self.activation,
+            global_num_experts=self.global_num_experts,
+            expert_map=self.expert_map,
+            apply_router_weight_on_input=self.apply_router_weight_on_input,
+        )
 
     def _gather_and_remap(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """After an all-gather every rank sees the whole batch, so the ranks need not exchange their counts."""
@@ -175,7 +284,10 @@ class BalancedRoutedExperts(BalancedLayer, RoutedExperts):
         return output
 
     def _wait_if_slot(self, row: int) -> None:
-        if self._balancers and row >= self._balancer.remapper.recorder.layout_state.capacity.num_static:
+        if not self._balancers:
+            return
+        capacity = self._balancer.remapper.recorder.layout_state.capacity
+        if row >= capacity.num_shared + capacity.num_static:
             # A wait for a copy says nothing of this rank's speed.
             self._balancer.stop_experts(self._layer_index)
             self._balancer.wait_for_slots()
@@ -184,7 +296,10 @@ class BalancedRoutedExperts(BalancedLayer, RoutedExperts):
     def run_timed(self, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, timer: Timer) -> None:
         """The whole layer runs, with its dispatch and combine, so that the kernel gets its input in its own form."""
         method = self.quant_method
-        if not self._kernel_takes_ids or method.moe_kernel is None:
+        # vLLM would do this only in the first batch.
+        RoutedExperts._ensure_moe_quant_config_init(self)
+        kernel = self._kernel_for_ids()
+        if kernel is None:
             return
 
         def timed_apply(apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -192,9 +307,7 @@ class BalancedRoutedExperts(BalancedLayer, RoutedExperts):
             timer(lambda: outputs.append(apply(*args, **kwargs)))
             return outputs[0]
 
-        # vLLM would do this only in the first batch.
-        RoutedExperts._ensure_moe_quant_config_init(self)
-        with PATCH_POINTS.wrapped("FusedMoEExpertsModular.apply", timed_apply, on=method.moe_kernel.fused_experts):
+        with PATCH_POINTS.wrapped("FusedMoEExpertsModular.apply", timed_apply, on=kernel.fused_experts):
             self.forward_modular(x, topk_weights, topk_ids.to(method.topk_indices_dtype or torch.int32))
 
     # Moved experts and new weights.
@@ -258,6 +371,12 @@ class BalancedRoutedExperts(BalancedLayer, RoutedExperts):
         return has_written if return_success else None
 
     weight_loader.supports_moe_loading = True  # type: ignore[attr-defined]
+
+
+def moe_runner_of(layer: BalancedRoutedExperts, config: VllmConfig) -> MoERunner:
+    """vLLM's object around the layer, which has its router and its shared expert."""
+    moe_runner: MoERunner = config.compilation_config.static_forward_context[layer.layer_name]
+    return moe_runner
 
 
 def install_routed_experts(config: VllmConfig, registry: LayerRegistry) -> None:

@@ -82,7 +82,8 @@ def reachable_tensors(layer: RoutedExperts) -> dict[TensorKey, torch.Tensor]:
 
     tensors = {}
     for owner, attributes in attributes_by_owner.items():
-        for name, value in attributes.items():
+        for name, wrapped in attributes.items():
+            value = _unwrapped(wrapped)
             if isinstance(value, torch.Tensor) and _is_live(value) and not _IGNORED_NAME.fullmatch(_plain_name(name)):
                 tensors[TensorKey(owner, name)] = value
     return tensors
@@ -93,11 +94,21 @@ def _quantization_attributes(layer: RoutedExperts, config: FusedMoEQuantConfig) 
     attributes = {}
     operands = {"_w1": config._w1, "_w2": config._w2, "_a1": config._a1, "_a2": config._a2}
     for operand, description in operands.items():
-        if not isinstance(description.scale, torch.Tensor | None):
+        if not isinstance(_unwrapped(description.scale), torch.Tensor | None):
             raise _has_no_rows(layer, "scales")
         for name, value in vars(description).items():
             attributes[f"{operand}.{name}"] = value
     return attributes
+
+
+def _unwrapped(value: object) -> object:
+    """OpenAI's `triton_kernels` wraps each tensor, and keeps a weight's scales in a `PrecisionConfig`."""
+    if "triton_kernels" not in type(value).__module__:
+        return value
+    for name in ("weight_scale", "b_mx_scale", "storage", "data"):
+        if (inner := getattr(value, name, None)) is not None:
+            return _unwrapped(inner)
+    return value
 
 
 def _plain_name(name: str) -> str:

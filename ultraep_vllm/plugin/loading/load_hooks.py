@@ -11,15 +11,17 @@ A reload repeats the third step and the last. A MegaMoE layer gets its slots and
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Literal
 
 import numpy as np
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_ep_group
-from vllm.distributed.eplb.eplb_state import EplbState
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.models.utils import extract_layer_index
 
 from ultraep_vllm.balancer.startup import find_domain_size
 from ultraep_vllm.common.arrays import Int32Array
@@ -30,14 +32,19 @@ from ultraep_vllm.distributed.expert_store import ExpertStore
 from ultraep_vllm.distributed.group import ExpertParallelGroup
 from ultraep_vllm.distributed.relayout import move_static_experts
 from ultraep_vllm.plugin.config import PluginConfig
-from ultraep_vllm.plugin.layers import all2all, kernel_choice
+from ultraep_vllm.plugin.layers import all2all
 from ultraep_vllm.plugin.layers.balanced_layer import BalancedLayer
+from ultraep_vllm.plugin.layers.kernel_choice import KernelChooser
 from ultraep_vllm.plugin.layers.mega_moe import BalancedMegaExperts
 from ultraep_vllm.plugin.layers.routed_experts import BalancedRoutedExperts
+from ultraep_vllm.plugin.loading import first_layout
 from ultraep_vllm.plugin.loading.expert_tensors import find_expert_tensors
 from ultraep_vllm.plugin.loading.memory_pools import WeightPools
 from ultraep_vllm.plugin.loading.placement import placed_home_ranks
+from ultraep_vllm.plugin.loading.saved_history import HistoryKeeper
+from ultraep_vllm.plugin.loading.shared_expert_rows import fuse_shared_experts
 from ultraep_vllm.plugin.loading.weight_processing import SharedWeightProcessingHook, WeightProcessingHook
+from ultraep_vllm.vllm_compat import releases
 
 logger = init_logger("vllm.ultraep")
 
@@ -49,6 +56,8 @@ class LoadHooks:
     layout_state: LayoutState
     store: ExpertStore  # The memory in which the ranks read each other's experts. In mode `observe` it stays empty.
     _loader_layout: Int32Array  # [ranks, static]: the logical expert that vLLM's loaders put in each row, or -1.
+    history: HistoryKeeper | None = None
+    first_layout_origin: Literal["linear", "placement", "history"] = "linear"
 
     def __init__(
         self, config: VllmConfig, plugin_config: PluginConfig, group: ExpertParallelGroup, pools: WeightPools
@@ -56,7 +65,10 @@ class LoadHooks:
         self._config = config
         self._settings = plugin_config.balancer
         self._is_balancing = plugin_config.mode == "ultraep"
+        self._may_move_experts = plugin_config.policy_name(config.parallel_config) != "none"
+        self._starts_observing = plugin_config.starts_observing
         self._group = group
+        self.kernels = KernelChooser(config, plugin_config, group)
         self._pools = pools
         self.domain_size = find_domain_size(
             group, self._settings, needs_copies=self._is_balancing, log_access=self._warn_of_missing_access
@@ -70,8 +82,12 @@ class LoadHooks:
         self._shared_addresses: dict[tuple[BalancedLayer, str], int] = {}  # By layer and parameter name.
 
     @property
-    def is_building_balanced_layers(self) -> bool:
-        return self._is_balancing and not self._has_layout
+    def kernel_chooser(self) -> KernelChooser | None:
+        return self.kernels if self._is_balancing and not self._has_layout else None
+
+    @property
+    def layer_numbers(self) -> list[int]:
+        return [extract_layer_index(layer.layer_name) for layer in self.layers]
 
     @property
     def is_awaiting_weights(self) -> bool:
@@ -89,8 +105,6 @@ class LoadHooks:
             return
         layer.rows_for_expert = partial(self._rows_for_expert, layer_index)
         if isinstance(layer, BalancedRoutedExperts):
-            if reason := kernel_choice.why_unusable(kernel_choice.kernel_class_of(layer.quant_method)):
-                raise kernel_choice.refusal(layer.kernel_name, reason, layer.moe_config)
             hook = SharedWeightProcessingHook(
                 layer,
                 get_capacity=self._fix_layout,
@@ -107,7 +121,7 @@ class LoadHooks:
         for layer in self.layers:
             if isinstance(layer, BalancedMegaExperts) and not layer.static_weights:
                 layer.add_slots(capacity, partial(self._share, layer))
-                if self._settings.placement is not None:
+                if (self.layout_state.layout.physical_to_logical != self._loader_layout).any():
                     self._disable_weight_filter()
 
     def after_weights_loaded(self, model: torch.nn.Module) -> None:
@@ -141,20 +155,19 @@ class LoadHooks:
         if not self.layers:
             raise _not_hooked("any MoE layer")
         num_layers = len(self.layers)
-        num_experts = self.layers[0].moe_config.num_logical_experts
+        moe = self.layers[0].moe_config
+        num_experts = moe.num_logical_experts
         capacity = self._choose_capacity()
-        home_ranks = linear_homes(num_layers, num_experts, capacity.num_ranks)
-        if self._settings.placement is not None:
-            home_ranks = placed_home_ranks(self._settings.placement, self._config, home_ranks)
-        self._group.require_same(
-            (capacity, home_ranks.tolist()), "have different models or placement files: give all the same"
-        )
+        self._group.require_same((capacity, self.layer_numbers), "have different models: give all the same")
+        self._loader_layout = first_layout.loader_layout(capacity, num_experts, moe.num_experts - num_experts)
+        if self._settings.history:
+            folder = self._settings.history if isinstance(self._settings.history, str) else None
+            self.history = HistoryKeeper(self._config, folder, self._group, self.layer_numbers, num_experts)
 
-        self._loader_layout = _loader_layout(capacity, num_experts)
-        if capacity.num_redundant:
-            layout = Layout.from_physical_to_logical(np.tile(self._loader_layout, (num_layers, 1, 1)))
-        else:
-            layout = Layout.from_home_ranks(home_ranks, capacity.num_ranks)
+        layout = Layout.from_physical_to_logical(self._first_layout(capacity, num_experts))
+        self._group.require_same(
+            layout.physical_to_logical.tobytes(), "have different placement files: give all the same"
+        )
         self.layout_state = LayoutState(capacity, layout, self._group.device)
         # Every gain is over stock vLLM, so that of a placement file counts too.
         self.layout_state.unbalanced_rank = linear_homes(num_layers, num_experts, capacity.num_ranks)
@@ -162,17 +175,54 @@ class LoadHooks:
         self._has_layout = True
         return capacity
 
+    def _first_layout(self, capacity: RankCapacity, num_experts: int) -> Int32Array:
+        home_ranks = linear_homes(len(self.layers), num_experts, capacity.num_ranks)
+        if path := releases.initial_placement(self._config.parallel_config.eplb_config):
+            self.first_layout_origin = "placement"
+            return first_layout.from_initial_placement(path, self.layer_numbers, num_experts, capacity)
+        if self._settings.placement is not None:
+            self.first_layout_origin = "placement"
+            home_ranks = placed_home_ranks(self._settings.placement, self._config, home_ranks)
+            return first_layout.from_home_ranks(home_ranks, capacity)
+
+        if self.layers[0].moe_config.num_experts > num_experts:
+            linear = np.tile(self._loader_layout, (len(self.layers), 1, 1))
+        else:
+            linear = first_layout.from_home_ranks(home_ranks, capacity)
+        history = self.history and self.history.found
+        if not history or not self._may_move_experts or self._starts_observing:
+            return linear
+        self.first_layout_origin = "history"
+        # One rank chooses for all, because hosts need not round alike in all of this.
+        chosen = None
+        if self._group.rank == 0:
+            group_size = self.kernels.router_group_size
+            chosen = first_layout.from_history(history, linear, capacity, self.domain_size, group_size)
+        return np.asarray(self._group.gather(chosen)[0])
+
     def _choose_capacity(self) -> RankCapacity:
         parallel = self._config.parallel_config
         first_layer = self.layers[0]
         moe = first_layer.moe_config
+        # A model without support for EPLB builds no rows for redundant experts, so they are added as the slots are.
+        num_asked_redundant = parallel.eplb_config.num_redundant_experts if self._is_balancing else 0
+        num_redundant = moe.num_experts - moe.num_logical_experts or num_asked_redundant or 0
+        if num_redundant and (moe.num_logical_experts + num_redundant) % self._group.size:
+            raise BalancerError(
+                f"{moe.num_logical_experts} experts and {num_redundant} redundant ones do not divide among "
+                f"{self._group.size} ranks: change num_redundant_experts"
+            )
         capacity = RankCapacity.for_experts(
             moe.num_logical_experts,
             self._group.size,
             self._settings.slots,
             num_banks=max(parallel.num_ubatches, 1),
-            num_redundant=moe.num_experts - moe.num_logical_experts,
+            num_redundant=num_redundant,
         )
+        if self.kernels.is_layout_only:
+            return replace(capacity, num_slots=1)  # The balancer needs a slot for its self-check and its timings.
+        if self._settings.waterfill:
+            capacity = replace(capacity, num_shared=fuse_shared_experts(self.layers, self._config))
         has_separate_all2all = moe.moe_parallel_config.use_all2all_kernels and not first_layer.includes_all2all
         backend = parallel.all2all_backend if has_separate_all2all else None
         may_change_slots = self._settings.slots is None
@@ -198,7 +248,7 @@ class LoadHooks:
         if not self._is_balancing or not needs_slots or moe.num_experts != is_used_row.sum():
             return
 
-        capacity = self.layout_state.capacity
+        capacity = replace(self.layout_state.capacity, num_shared=0)
         ranks, rows = np.nonzero(is_used_row)
         physical_ids = ranks * capacity.num_local_experts + rows
         layer.static_to_physical = torch.tensor([*physical_ids, -1], device=self._group.device)
@@ -252,9 +302,7 @@ class LoadHooks:
         if moe.ep_size != self._group.size or moe.ep_rank != self._group.rank:
             raise BalancerError(f"{layer.layer_name} is not spread over the expert-parallel group: drop --moe-balancer")
         if isinstance(layer, BalancedRoutedExperts) and layer.expert_map_manager.num_fused_shared_experts:
-            raise BalancerError(
-                "shared experts that are fused into the routed ones cannot be balanced: turn that fusion off"
-            )
+            raise BalancerError("AITER's fusion of the shared experts cannot be balanced: use 'waterfill' in its place")
         if self.layers and moe.num_experts != self.layers[0].moe_config.num_experts:
             raise BalancerError("the model's layers differ in their number of experts: drop --moe-balancer")
 
@@ -282,14 +330,6 @@ class LoadHooks:
     def _warn_of_missing_access(self, access: PeerAccess) -> None:
         if access.missing and self._group.rank == 0:
             logger.warning("UltraEP: %s.", access.warning)
-
-
-def _loader_layout(capacity: RankCapacity, num_experts: int) -> Int32Array:
-    if capacity.num_redundant:
-        logical_ids = EplbState.build_initial_global_physical_to_logical_map(num_experts, capacity.num_redundant)
-        return np.reshape(logical_ids, (capacity.num_ranks, -1))
-    linear = Layout.from_home_ranks(linear_homes(1, num_experts, capacity.num_ranks), capacity.num_ranks)
-    return np.asarray(linear.physical_to_logical[0])
 
 
 def _not_hooked(what: str) -> BalancerError:

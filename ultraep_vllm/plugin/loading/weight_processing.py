@@ -45,7 +45,7 @@ class WeightProcessingHook:
 
     def show_slots(self) -> None:
         capacity = self._get_capacity()
-        _set_num_experts(self._layer, capacity.num_ranks * capacity.num_local_experts, capacity.num_local_experts)
+        _set_num_experts(self._layer, capacity.num_ranks * capacity.num_kernel_rows, capacity.num_kernel_rows)
         self.is_awaiting_weights = False
 
     def _process(self, process_weights: ProcessWeights, layer: BalancedRoutedExperts) -> None:
@@ -112,18 +112,19 @@ class SharedWeightProcessingHook(WeightProcessingHook):
                 )
 
 
-def _append_slot_rows(layer: RoutedExperts, capacity: RankCapacity) -> None:
-    for tensor in _loaded_expert_tensors(layer):
+def _append_slot_rows(layer: BalancedRoutedExperts, capacity: RankCapacity) -> None:
+    for name, tensor in _loaded_expert_tensors(layer).items():
         static_rows = as_byte_rows(tensor)
         # The new rows repeat the first, so that what vLLM derives from all rows, such as a largest scale, is unchanged.
         new_rows = static_rows[:1].expand(capacity.num_local_experts - len(static_rows), -1)
-        all_rows = torch.cat([static_rows, new_rows])
-        tensor.data = all_rows.view(tensor.dtype).view(capacity.num_local_experts, *tensor.shape[1:])
+        shared_rows = [as_byte_rows(layer.waterfill.take_rows(name))] if layer.waterfill else []
+        all_rows = torch.cat([*shared_rows, static_rows, new_rows])
+        tensor.data = all_rows.view(tensor.dtype).view(capacity.num_kernel_rows, *tensor.shape[1:])
 
 
-def _loaded_expert_tensors(layer: RoutedExperts) -> list[torch.Tensor]:
+def _loaded_expert_tensors(layer: RoutedExperts) -> dict[str, torch.Tensor]:
     """The checkpoint's per-expert tensors. They are found by name, since a first dimension can match by chance."""
-    tensors: list[torch.Tensor] = []
+    tensors: dict[str, torch.Tensor] = {}
     for name, tensor in layer.named_parameters(recurse=False):
         if not name.startswith(EXPERT_WEIGHT_PREFIXES) or tensor.numel() == 0:
             continue
@@ -134,7 +135,7 @@ def _loaded_expert_tensors(layer: RoutedExperts) -> list[torch.Tensor]:
                 f"{layer.layer_name}.{name} has shape {tuple(tensor.shape)}, not one row for each of "
                 f"{layer.local_num_experts} experts: use another checkpoint, or --moe-balancer observe"
             )
-        tensors.append(tensor)
+        tensors[name] = tensor
     return tensors
 
 
@@ -166,7 +167,7 @@ def keep_tuned_configs(capacity: RankCapacity) -> None:
 
     def shape_without_slots(config_shape: Callable[..., tuple[int, int]], *args: Any) -> tuple[int, int]:
         num_experts, width = config_shape(*args)
-        if num_experts == capacity.num_local_experts:
+        if num_experts == capacity.num_kernel_rows:
             num_experts = capacity.num_static
         return num_experts, width
 

@@ -1,17 +1,16 @@
 """Times a layer's own expert kernel. A quantized one is several times as quick as a plain matrix product."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 
 import torch
 from vllm.config import VllmConfig
-from vllm.forward_context import get_forward_context, set_forward_context
 from vllm.utils.math_utils import cdiv
 
 from ultraep_vllm.balancer.tuning import REPEATS, ExpertShape, time_once, typical_time
 from ultraep_vllm.core.layout import LayoutState
 from ultraep_vllm.distributed.group import ExpertParallelGroup
 from ultraep_vllm.plugin.layers.balanced_layer import EXPERT_WEIGHT_PREFIXES, BalancedLayer
+from ultraep_vllm.plugin.layers.batch import made_up_batch
 
 # The token-expert pairs of a busy rank: enough that arithmetic decides its time, and not the reading of weights.
 _NUM_BUSY_PAIRS = {"cuda": 8192, "cpu": 256}
@@ -131,19 +130,12 @@ def _kernel_seconds(layer: BalancedLayer, config: VllmConfig, topk_ids: torch.Te
     x = torch.randn(len(topk_ids), moe.hidden_dim, dtype=moe.in_dtype, device=device, generator=generator)
     topk_ids = topk_ids.to(device)
     topk_weights = torch.full_like(topk_ids, 1 / topk_ids.shape[1], dtype=torch.float32)
-    num_tokens = len(topk_ids) * moe.sp_size
-    num_engines = config.parallel_config.data_parallel_size
-    num_tokens_across_dp = torch.full((num_engines,), num_tokens, dtype=torch.int32, device="cpu")
     times: list[float] = []
 
     def timer(run_kernel: Callable[[], object]) -> None:
         times.append(time_once(device, run_kernel))
 
-    with ExitStack() as stack:
-        stack.enter_context(layer.unbound())
-        stack.enter_context(set_forward_context(None, config, num_tokens, num_tokens_across_dp))
-        if dp_metadata := get_forward_context().dp_metadata:
-            stack.enter_context(dp_metadata.sp_local_sizes(moe.sp_size))
+    with layer.unbound(), made_up_batch(config, moe, len(topk_ids)):
         for _ in range(1 + REPEATS):
             layer.run_timed(x.clone(), topk_weights.clone(), topk_ids.clone(), timer)
     if not times:  # vLLM skips the kernel on a rank that receives no token.

@@ -15,8 +15,10 @@ def added_bytes(loading: LoadHooks, balancers: Sequence[Balancer], eplb_buffer_b
     """The bytes of each part, by its name in the log. Call this after the warm-up has grown vLLM's workspaces."""
     static_bytes = sum(weights.nbytes for layer in loading.layers for weights in layer.static_weights)
     has_slots = static_bytes > 0
+    capacity = loading.layout_state.capacity
+    shared_bytes = static_bytes // capacity.num_static * capacity.num_shared  # vLLM's own copy of these is freed.
     return {
-        "slots": loading.store.nbytes - static_bytes,
+        "slots": loading.store.nbytes - static_bytes - shared_bytes,
         "larger buffers in the all-to-all and the expert kernel": _batched_buffer_bytes(loading) if has_slots else 0,
         "EPLB's buffer": eplb_buffer_bytes,
         "tables": _table_bytes(balancers),

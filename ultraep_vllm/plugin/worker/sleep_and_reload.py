@@ -15,6 +15,7 @@ from vllm.distributed import get_ep_group
 from vllm.logger import init_logger
 from vllm.v1.worker.gpu_worker import Worker
 
+from ultraep_vllm.common.config import BalancerConfig
 from ultraep_vllm.common.errors import BalancerError
 from ultraep_vllm.plugin.engine.rpc_guard import WriteRefusedError
 from ultraep_vllm.plugin.eplb.rearrangement import BalancedEplbController
@@ -29,7 +30,9 @@ _POLL_SECONDS = 0.001
 class SleepAndReload:
     """Keeps copies and rearrangements away from weights that sleep or change. Make it once the store is connected."""
 
-    def __init__(self, worker: Worker, loading: LoadHooks, eplb: BalancedEplbController, timeout: int) -> None:
+    def __init__(
+        self, worker: Worker, loading: LoadHooks, eplb: BalancedEplbController, config: BalancerConfig
+    ) -> None:
         self._worker = worker
         self._loading = loading
         self._store = loading.store
@@ -40,7 +43,7 @@ class SleepAndReload:
             worker.parallel_config.distributed_timeout_seconds,
             worker.parallel_config.cpu_distributed_timeout_seconds,
         )
-        self._timeout = min([timeout] + [seconds for seconds in vllm_timeouts if seconds])
+        self._timeout = min([config.timeout] + [seconds for seconds in vllm_timeouts if seconds])
         self.is_paused = False
         self._is_asleep = False
         self._is_engine_paused: bool | None = None  # It is known only during a call that came through the engine.
@@ -62,6 +65,8 @@ class SleepAndReload:
             self._is_engine_paused = None
 
     def check_may_write(self) -> None:
+        if self._store.layout_state.capacity.num_shared:
+            raise WriteRefusedError("under 'waterfill' the shared experts cannot get new weights: restart the server")
         if self._is_asleep:
             raise WriteRefusedError("the experts are asleep: call wake_up, with the tag 'weights', before new weights")
         # Another engine could be in a step, reading the experts that this one is about to overwrite.
@@ -78,6 +83,8 @@ class SleepAndReload:
 
     def sleep(self, level: int) -> None:
         """Free the store, which is outside vLLM's pools. No more of it is saved than vLLM would save."""
+        if self._store.layout_state.capacity.num_shared:
+            raise WriteRefusedError("under 'waterfill' the experts cannot sleep: drop that setting")
         self._pause()
         model = self._worker.get_model()
         discarded_storages: set[int] = set()

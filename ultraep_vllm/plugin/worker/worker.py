@@ -80,6 +80,12 @@ class BalancedWorker(Worker):
         """The engine calls this by its name, `REPORT_METHOD`."""
         return self.ultraep.report(since, new_mode)
 
+    @override
+    def shutdown(self) -> None:
+        if hasattr(self, "ultraep"):  # A start that fails early has none.
+            self.ultraep.shutdown()
+        super().shutdown()
+
     # Sleep and new weights. In mode `observe` no peer reads this rank's weights, so there is nothing to pause.
 
     @override

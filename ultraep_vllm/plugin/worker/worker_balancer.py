@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from vllm.distributed import get_ep_group, get_tp_group
 from vllm.logger import init_logger
-from vllm.model_executor.models.utils import extract_layer_index
 from vllm.model_executor.warmup import kernel_warmup
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu_worker import Worker
 
 from ultraep_vllm.balancer.balancer import Balancer
-from ultraep_vllm.balancer.calibration import calibrate_pair_time
+from ultraep_vllm.balancer.calibration import apply_settings, calibrate_pair_time
 from ultraep_vllm.balancer.counters import Download
 from ultraep_vllm.balancer.startup import start_balancers, start_observers
 from ultraep_vllm.balancer.steps import Steps
@@ -25,12 +24,14 @@ from ultraep_vllm.common.report import ServerInfo
 from ultraep_vllm.common.settings import ControlMode
 from ultraep_vllm.common.wire import Bytes
 from ultraep_vllm.distributed.group import ExpertParallelGroup
+from ultraep_vllm.placement.rebalance_policy import FIRST_CHECK_STEP
 from ultraep_vllm.plugin.config import PluginConfig
 from ultraep_vllm.plugin.eplb.driver import EplbDriver
 from ultraep_vllm.plugin.layers.batch import batch_limits
 from ultraep_vllm.plugin.layers.collectives import sum_counts
 from ultraep_vllm.plugin.layers.mega_moe import install_mega_moe
 from ultraep_vllm.plugin.layers.routed_experts import install_routed_experts
+from ultraep_vllm.plugin.layers.self_routing import running_both_forms
 from ultraep_vllm.plugin.loading.live_weights import hook_load_weights
 from ultraep_vllm.plugin.loading.load_hooks import LoadHooks
 from ultraep_vllm.plugin.loading.memory_pools import WeightPools
@@ -41,6 +42,7 @@ from ultraep_vllm.plugin.worker.control import ModeRequests
 from ultraep_vllm.plugin.worker.reports import ReportSource, WorkerStatus
 from ultraep_vllm.plugin.worker.shared_expert_calibration import hide_plans_behind_shared_expert
 from ultraep_vllm.plugin.worker.sleep_and_reload import SleepAndReload
+from ultraep_vllm.plugin.worker.waterfill_check import start_waterfill
 
 logger = init_logger("vllm.ultraep")
 
@@ -91,6 +93,8 @@ class WorkerBalancer:
         if self._mode == "ultraep":
             loading.move_into_layout()
             keep_tuned_configs(loading.layout_state.capacity)
+        if self._config.waterfill:
+            start_waterfill(loading.layers, self._worker.vllm_config, loading.store, self._config.kernels)
         # The kernel is timed again once vLLM has tuned it. This first run also grows vLLM's workspace to what the
         # timing needs, before the KV cache is sized.
         self._expert_shape = self._measure_expert_shape()
@@ -107,10 +111,13 @@ class WorkerBalancer:
                 self._log_stage,
             )
         else:
-            self.balancers = start_balancers(
-                loading.store, self._expert_shape, self._config, max_tokens, self._log_stage
-            )
-            self.sleep_and_reload = SleepAndReload(self._worker, loading, self.eplb.controller, self._config.timeout)
+            config = self._config
+            if loading.kernels.is_layout_only:
+                config = replace(config, route="table", prefetch=False)  # No batch then gets a replica.
+            self.balancers = start_balancers(loading.store, self._expert_shape, config, max_tokens, self._log_stage)
+            settings = self.balancers[0].remapper.recorder.settings
+            apply_settings(self.balancers, replace(settings, router_group_size=loading.kernels.router_group_size))
+            self.sleep_and_reload = SleepAndReload(self._worker, loading, self.eplb.controller, self._config)
             hook_load_weights(self._worker, loading, self.sleep_and_reload.check_may_write)
         for balancer in self.balancers:
             if balancer.slots:
@@ -122,7 +129,8 @@ class WorkerBalancer:
 
     def tune_kernels_and_calibrate(self, tune_kernels: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """On a GPU this wraps vLLM's tuning of its kernels, which comes just before it captures CUDA graphs."""
-        tune_kernels(*args, **kwargs)
+        with running_both_forms():
+            tune_kernels(*args, **kwargs)
         # vLLM keeps the warm-up's peak of memory free for good, and no batch will need as much as the timing does.
         with kernel_warmup._outside_kv_cache_transient_window(self._worker):
             if pair_seconds := self._measure_expert_shape().pair_seconds:
@@ -153,6 +161,11 @@ class WorkerBalancer:
         """Forget the warm-up's batches, and log what was set up."""
         for balancer in self.balancers:
             balancer.remapper.reset()
+        history = self.loading.history
+        if history and history.found:
+            # The saved history counts for only so many batches, so that new traffic soon outweighs it.
+            num_batches = min(history.found.batches, FIRST_CHECK_STEP)
+            self._recorder.start_from(replace(history.found.summary, batches=num_batches))
         self._steps = Steps(self.balancers, self._first_mode)
         self.eplb.set_observing(self._first_mode == "observe")
         has_engines = self._config.control and self._worker.parallel_config.data_parallel_size > 1
@@ -162,6 +175,8 @@ class WorkerBalancer:
         self._reports = ReportSource(self._recorder, WorkerStatus(self.info, self.eplb.status))
         if self.group.rank == 0:
             startup_log.log_setup(self.info, self._limits.max_microbatch_tokens_all_ranks)
+            if history and self.info.first_layout == "history":
+                self._log_stage(f"the layout comes from the saved load history, {history.path}")
             startup_log.log_memory(added_bytes)
             startup_log.log_costs(self.info, self.eplb.communicator, self.eplb.move_seconds)
 
@@ -176,6 +191,8 @@ class WorkerBalancer:
         if self._steps:
             self._steps.end()
             self._mode_requests.end_step()
+            if self.loading.history:
+                self.loading.history.end_step(self._recorder)
             return
         if num_tokens:
             self._check_the_balancer_ran(num_tokens)
@@ -186,11 +203,17 @@ class WorkerBalancer:
         if self.sleep_and_reload:
             self.sleep_and_reload.pause_to_write()
 
+    def shutdown(self) -> None:
+        if self._steps and self.loading.history:
+            self.loading.history.close(self._recorder)
+
     def report(self, since: int, new_mode: ControlMode | None = None) -> Bytes | None:
         """All ranks of a pipeline stage hold the same counters, so only one answers. This never waits for a GPU."""
         assert self._steps is not None
         if new_mode and self._config.control:
             self._mode_requests.add(new_mode)
+        if self.loading.history:
+            self.loading.history.save_if_due(self._recorder)  # An idle server has no steps, but is still polled.
         if self.info.settings.costs.relay:
             for bank in self.loading.store.banks:
                 self._recorder.run_in_background(partial(_warn_of_late_relays, Download(bank.missed).start()))
@@ -251,13 +274,16 @@ class WorkerBalancer:
             device=self.group.device.type,
             settings=self._recorder.settings,
             num_experts=self._recorder.layout_state.num_experts,
-            layers=[extract_layer_index(layer.layer_name) for layer in self.loading.layers],
+            layers=self.loading.layer_numbers,
             expert_bytes=self._expert_shape.nbytes,
             overridden=config.overridden,
             given=json.dumps(given),
             mover=self.eplb.policy_name,
             timeout=config.timeout,
             memory_bytes=memory_bytes,
+            expert_kernels=list(dict.fromkeys(layer.kernel_choice for layer in self.loading.layers)),
+            first_layout=self.loading.first_layout_origin,
+            waterfill=config.waterfill,
         )
 
     def _log_stage(self, stage: str) -> None:

@@ -1,0 +1,67 @@
+"""The file in which a server keeps its load history for its next start. docs/placement.md gives the format."""
+
+import codecs
+from pathlib import Path
+from typing import Annotated, Self
+
+import msgspec
+import numpy as np
+
+from ultraep_vllm.common.files import write_atomically
+from ultraep_vllm.core.history import LoadSummary
+
+FORMAT = "ultraep-history"
+VERSION = 1
+_MAX_BYTES = 16 << 20
+_Amount = Annotated[float, msgspec.Meta(ge=0, le=2**40)]
+
+
+class _Header(msgspec.Struct):
+    format: str
+    version: int
+
+
+class SavedHistory(_Header):
+    """It says nothing of ranks, so it serves any number of them."""
+
+    model: str
+    role: str
+    layers: list[int]  # Each MoE layer's number in the model.
+    read_cost: _Amount  # As in `Costs`. A layout needs it before the new server has measured its own.
+    batches: _Amount
+    load: list[list[_Amount]]  # [layers, experts]: a typical batch's token-expert pairs.
+
+    @classmethod
+    def of(cls, summary: LoadSummary, model: str, role: str, layers: list[int], read_cost: float) -> Self:
+        load = summary.load.round(4).tolist()
+        return cls(FORMAT, VERSION, model, role, layers, float(read_cost), summary.batches, load)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """Raises OSError, or ValueError if the file is damaged or of another kind."""
+        if not path.is_file() or path.stat().st_size > _MAX_BYTES:
+            raise ValueError(f"it is not a plain file of at most {_MAX_BYTES >> 20} MiB")
+        content = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+        try:
+            header = msgspec.json.decode(content, type=_Header)
+            if (header.format, header.version) != (FORMAT, VERSION):
+                raise ValueError(f"it is not version {VERSION} of {FORMAT}")
+            return msgspec.json.decode(content, type=cls)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise ValueError(f"it is damaged ({error})") from None
+
+    def check_fits(self, model: str, role: str, layers: list[int], num_experts: int) -> None:
+        if (self.model, self.role) != (model, role):
+            raise ValueError("it is for another model or role")
+        if self.layers != layers or [len(layer) for layer in self.load] != [num_experts] * len(layers):
+            raise ValueError(f"it does not have this model's {len(layers)} MoE layers of {num_experts} experts")
+        if not self.batches or not self.summary.load.any():
+            raise ValueError("it holds no load")
+
+    def write(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, msgspec.json.encode(self))
+
+    @property
+    def summary(self) -> LoadSummary:
+        return LoadSummary(np.array(self.load), self.batches)
