@@ -94,6 +94,13 @@ def _route(weights, ids, places, logits, renormalize, bias=None, is_padding=None
     enqueue(run)
 
 
+@stands_in_for("_moe_C::grouped_topk")
+def _route_by_groups(logits, num_groups, num_top_groups, top_k, renormalize, scale, bias, *options):
+    ids = logits.new_zeros((len(logits), top_k), dtype=torch.int32)
+    enqueue(lambda: ids.copy_(top_experts(logits, bias, top_k, num_groups, num_top_groups)))
+    return torch.full_like(ids, 1 / top_k, dtype=torch.float32), ids
+
+
 def _cute_dsl(*, token_selected_experts, w1_weight, w2_weight, num_local_experts, local_expert_offset, **options):
     own = range(local_expert_offset, local_expert_offset + num_local_experts)
     _serve(token_selected_experts, (w1_weight, w2_weight), own, options["num_experts"], options["moe_output"])

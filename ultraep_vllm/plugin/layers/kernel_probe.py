@@ -94,7 +94,7 @@ def _loaded(arguments: LayerArguments, choose_method: ChooseMethod, device: torc
             parameter.data.copy_(noise.sub_(0.5).div_(16) if parameter.is_floating_point() else noise.mul_(127))
     with torch.device("cpu"):  # vLLM converts weights outside the block in which it builds them.
         layer.quant_method.process_weights_after_loading(layer)
-        layer._ensure_moe_quant_config_init()
+        RoutedExperts._ensure_moe_quant_config_init(layer)
     return layer
 
 

@@ -62,8 +62,8 @@ class SelfRouting:
         # A kernel without its own count of the rows finds them through `expert_map`, and so passes over the slots.
         self._counts_rows = hasattr(experts, "local_num_experts")
         if self._counts_rows:
-            vars(self._experts).update(self._without_slots(vars(experts)))
-            self._experts.local_num_experts = self._layout_state.capacity.num_static
+            num_static = self._layout_state.capacity.num_static
+            vars(self._experts).update(self._without_slots(vars(experts)), local_num_experts=num_static)
 
     def apply(self, *, router_logits: torch.Tensor, **arguments: Any) -> tuple[Any, torch.Tensor]:
         """As the kernel's `apply`. Returns its output, and the static ids [tokens, top_k] that it chose."""

@@ -78,5 +78,5 @@ def cut_into_rows(name: str, tensor: torch.Tensor, num_rows: int) -> torch.Tenso
     """A wide expert is the sum of narrow ones, each with a part of its intermediate size. Block scales cut alike."""
     if name.startswith("w13_"):
         # The gate's projection comes first, and then the up projection.
-        return tensor.unflatten(0, (2, num_rows, -1)).transpose(0, 1).flatten(1, 2).contiguous()
-    return tensor.unflatten(1, (num_rows, -1)).transpose(0, 1).contiguous()
+        return torch.unflatten(tensor, 0, (2, num_rows, -1)).transpose(0, 1).flatten(1, 2).contiguous()
+    return torch.unflatten(tensor, 1, (num_rows, -1)).transpose(0, 1).contiguous()

@@ -155,7 +155,8 @@ def _equal_activation_scales(layer: RoutedExperts) -> Iterator[None]:
     """vLLM gives static activation scales one value over all ranks only if it believes that EPLB is on."""
     parallel = layer.moe_config.moe_parallel_config
     was_enabled = parallel.enable_eplb
-    parallel.enable_eplb = True
+    # Other layers must not believe it, because MXFP4 would then refuse a kernel that routes by itself.
+    parallel.enable_eplb = any(name.endswith("_scale") and "input" in name for name in dict(layer.named_parameters()))
     try:
         yield
     finally:

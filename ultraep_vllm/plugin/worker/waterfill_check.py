@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from vllm.config import VllmConfig
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from ultraep_kernels.support.backend import Backend
 from ultraep_vllm.common.errors import BalancerError
@@ -51,7 +52,7 @@ def _relative_error(
     # Every token goes to the first static expert alone, with no weight.
     ids = torch.full((_NUM_TOKENS, layer.top_k), -1, dtype=layer.quant_method.topk_indices_dtype, device=device)
     ids[:, 0] = 0
-    layer._ensure_moe_quant_config_init()
+    RoutedExperts._ensure_moe_quant_config_init(layer)
     with made_up_batch(config, moe, _NUM_TOKENS):
         expected = waterfill.module(x).float() * waterfill.scale
         found = layer.forward_modular(x, torch.zeros_like(ids, dtype=torch.float32), ids).float()
