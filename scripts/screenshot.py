@@ -75,7 +75,8 @@ def _serving(server_flags: list[str], log_path: Path) -> Iterator[str]:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
     command = [str(_PROGRAMS / "vllm"), "serve", MODEL, "-tp", "2", "--enable-expert-parallel"]
-    command += ["--moe-balancer", "ultraep", "--host", "127.0.0.1", "--port", str(port), *server_flags]
+    command += ["--moe-balancer", "ultraep", "--host", "127.0.0.1", "--port", str(port)]
+    command += ["--moe-balancer-config.history", "false", *server_flags]  # The picture is of a first start.
     with log_path.open("w") as log:
         server = subprocess.Popen(
             command, env=os.environ | _LOOPBACK_ONLY, stdout=log, stderr=subprocess.STDOUT, start_new_session=True

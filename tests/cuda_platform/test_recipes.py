@@ -162,7 +162,7 @@ def table_row(recipe, built):
     with_replicas = (built.choice.with_replicas or "").replace("Experts", "")
     ours = "same" if with_replicas == stock else f"same, and {with_replicas} for replicas"
     if "could not be timed" in built.choice.reason:  # A model without weights is not timed.
-        ours = "**the quicker, by a timing at start**"
+        ours = "same, **unless a swap is timed to pay**"
     cells = [
         str(recipe.number),
         f"{recipe.checkpoint.name}, {recipe.checkpoint.form.removesuffix(' ct')}",

@@ -1,6 +1,7 @@
 """vLLM's real quantization methods create and convert the tensors, and a replica must get all of its home's."""
 
 import gc
+import os
 import types
 
 import pytest
@@ -140,6 +141,17 @@ def test_experts_move_whole_under_the_kernels_that_route_by_themselves(machine, 
     expected = {name: stock for name, (stock, _) in kernels.items() if stock.endswith("Monolithic")}
     lines = {name: [models[name], *SETUPS["tp"], *KEEPING] for name in expected}
     assert machine.run(check_each, lines, ranks=2) == [expected] * 2
+
+
+def check_with_flashinfers_int4(command_lines):
+    os.environ["VLLM_USE_FLASHINFER_MOE_INT4"] = "1"
+    return check_each(command_lines)
+
+
+def test_experts_move_whole_under_trt_llms_int4_kernel(machines, models):
+    lines = {"kimi": [models["int4 ct"], *SETUPS["tp"], *KEEPING]}
+    found = machines["sm_100"].run(check_with_flashinfers_int4, lines, ranks=2)
+    assert found == [{"kimi": "TrtLlmMxint4ExpertsMonolithic"}] * 2
 
 
 def test_replicas_are_whole_on_the_kernels_that_users_ask_for(machines, models):

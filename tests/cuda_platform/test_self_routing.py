@@ -46,9 +46,10 @@ def serve(arguments):
     return seen, ultraep.info.expert_kernels, ultraep.balancers[0].remapper.recorder.load_summary().batches
 
 
-def test_only_batches_that_use_replicas_run_the_router_apart(machines, models):
+@pytest.mark.parametrize("setup", ["tp", pytest.param("gather", marks=pytest.mark.slow)])
+def test_only_batches_that_use_replicas_run_the_router_apart(machines, models, setup):
     eplb = "--eplb-config", '{"step_interval": 3, "use_async": false}'
-    line = [models["bf16"], *COMMON, *GIVEN, "-tp", 2, *eplb, "--moe-balancer-config.adapt=false"]
+    line = [models["bf16"], *COMMON, *GIVEN, *SETUPS[setup], *eplb, "--moe-balancer-config.adapt=false"]
     line += ["--moe-balancer-config.min_tokens=64"]
     (seen, (choice,), num_batches), _ = machines["sm_100"].run(serve, line, ranks=2)
     assert {(size, routers) for size, routers in seen if size != 5} == {(100, LAYERS), (2, 0)}

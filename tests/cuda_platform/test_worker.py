@@ -26,6 +26,7 @@ COMMON = [
 ]
 GIVEN = ("--moe-balancer-config.copy_cost", 1, "--moe-balancer-config.min_tokens", 64)
 GIVEN += ("--moe-balancer-config.route", "plan", "--moe-balancer-config.overlap", 1)
+SWAP = ("--moe-balancer-config.expert_kernel", "balancer")  # test_self_routing.py has the default
 BREAKABLE = (("VLLM_USE_BREAKABLE_CUDAGRAPH", "1"),)
 FULL = ("-cc.mode", 0, "-cc.cudagraph_mode", "FULL")
 AGREE, SUM = [("broadcast", torch.int32), ("broadcast", torch.float32)], [("all_reduce", torch.int32)]
@@ -46,7 +47,7 @@ SETUPS = {
     "sm_90 dp breakable": Setup("sm_90", ("-dp", 2), "FlashInferCuteDSLSm90Experts", [], environment=BREAKABLE),
     "sm_100 dp compiled": Setup("sm_100", ("-dp", 2), "TrtLlmBf16ExpertsModular", SUM),
     "sm_100 tp full": Setup(
-        "sm_100", ("-tp", 2, *FULL, *GIVEN), "TrtLlmBf16ExpertsMonolithic", AGREE, prefill_graphs=1
+        "sm_100", ("-tp", 2, *FULL, *GIVEN, *SWAP), "TrtLlmBf16ExpertsModular", AGREE, prefill_graphs=1
     ),
 }
 

@@ -1,5 +1,6 @@
 """Keeps the load history from one start to the next. No fault of its file may cost more than one line in the log."""
 
+import contextlib
 import hashlib
 import re
 import socket
@@ -83,8 +84,10 @@ class HistoryKeeper:
     def close(self, recorder: LoadRecorder) -> None:
         self._wait_for_writer()
         if self._has_unsaved_steps:
-            self._start_saving(recorder)
-            self._wait_for_writer()
+            # An interpreter that is already exiting starts no more threads.
+            with contextlib.suppress(RuntimeError):
+                self._start_saving(recorder)
+                self._wait_for_writer()
 
     def _wait_for_writer(self) -> None:
         if self._writer:
