@@ -4,6 +4,7 @@ The weights of the real layers are converted for one kernel as they load, so the
 """
 
 import copy
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -73,6 +74,7 @@ def time_kernels(
         own_seconds = [_seconds(config, _loaded(arguments, choose, group.device), sizes, group) for choose in choosers]
     except Exception as error:  # The start does not need the times, because vLLM's own kernel can stay.
         logger.warning("UltraEP could not time the expert kernels, so it keeps vLLM's: %r", error)
+    gc.collect()  # A layer refers to itself through its weights' loaders, and the model needs its memory.
     all_seconds = group.gather(own_seconds)
     if None in all_seconds:
         return ()

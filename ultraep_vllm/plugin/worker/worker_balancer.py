@@ -27,10 +27,10 @@ from ultraep_vllm.distributed.group import ExpertParallelGroup
 from ultraep_vllm.placement.rebalance_policy import FIRST_CHECK_STEP
 from ultraep_vllm.plugin.config import PluginConfig
 from ultraep_vllm.plugin.eplb.driver import EplbDriver
+from ultraep_vllm.plugin.layers.any_kernel import install_routed_experts
 from ultraep_vllm.plugin.layers.batch import batch_limits
 from ultraep_vllm.plugin.layers.collectives import sum_counts
 from ultraep_vllm.plugin.layers.mega_moe import install_mega_moe
-from ultraep_vllm.plugin.layers.routed_experts import install_routed_experts
 from ultraep_vllm.plugin.layers.self_routing import running_both_forms
 from ultraep_vllm.plugin.loading.live_weights import hook_load_weights
 from ultraep_vllm.plugin.loading.load_hooks import LoadHooks
