@@ -38,12 +38,15 @@ def replay(capsys):
         ("sparse-columns.csv --experts 8", (1, 1, 8), 1.75, "4 of 8 experts have no load"),
         ("one-rank-only.json", (1, 2, 8), 2, "4 of 8 experts have no load in any layer"),
         ("tp-duplicates", (2, 2, 8), 5 / 3, "1,200 token-expert pairs"),
+        ("cached-prefix.jsonl --ranks 4 --experts 64", (4, 2, 64), 1.726, "65 tokens a step"),
+        ("comment-line.csv", (2, 2, 8), 1.014, "Read 2 steps"),
+        ("zero-expert-ids.jsonl --experts 8", (1, 2, 8), 1.288, "zero experts"),
     ],
 )
 def test_read(replay, line, shape, imbalance, printed):
     result = replay(line)
     assert (result["steps"], result["layers"], result["experts"]) == shape
-    assert result["policies"]["none"]["imbalance"] == pytest.approx(imbalance)
+    assert result["policies"]["none"]["imbalance"] == pytest.approx(imbalance, abs=6e-4)
     assert printed in result["printed"] + " ".join(result["notes"])
 
 
@@ -62,10 +65,21 @@ def test_read(replay, line, shape, imbalance, printed):
         ("sglang-reply.json --model granite-1b", "not 24 layers of top-8"),
         ("damaged-header.npy", "truncated or damaged"),
         ("huge-items.npz", "the limit"),
+        ("token-rows.txt", "each token's expert ids"),
+        ("token-rows.txt --axes steps,experts", "each token's expert ids"),
+        ("ids-in-one-cell.csv", "each token's expert ids"),
+        ("ids-in-one-cell.csv --axes steps,experts", "each token's expert ids"),
+        ("ids-in-columns.csv", "each token's expert ids"),
+        ("ids-in-columns.csv --experts 64", "each token's expert ids"),
     ],
 )
 def test_refused(replay, line, message):
     assert message in replay(line)
+
+
+def test_ids_are_no_counts_under_the_header_of_counts(replay, tmp_path):
+    (tmp_path / "ids.csv").write_text((INPUTS / "ids-in-columns.csv").read_text().replace("token", "step"))
+    assert "each token's expert ids" in replay(str(tmp_path / "ids.csv"))
 
 
 def test_sglangs_raw_ids_take_their_shape_from_the_model(replay, tmp_path):

@@ -40,6 +40,14 @@ class RandomTrace:
         text = title + frame.to_csv(sep=separator, lineterminator=end, index=index)
         return text.encode(self.random.choice(["utf-8", "utf-8-sig", "utf-16"]))
 
+    def token_rows(self, names="e{}"):
+        """The first step's ids, with a row for each token and layer."""
+        picks = self.picks[self.picks["step"] == 0]
+        return picks.pivot(index=["token", "layer"], columns="k", values="expert").rename(columns=names.format)
+
+    def id_lists(self):
+        return self.token_rows().apply(list, axis=1).rename("topk_ids").reset_index()
+
     def halves(self):
         part = self.random.binomial(self.long["count"], 0.5)
         return [self.long.assign(count=half) for half in (part, self.long["count"] - part)]
@@ -115,6 +123,14 @@ def test_tensorrts_folder_of_two_groups_of_tensor_parallel_ranks(tmp_path, seed)
         (lambda it: it.long.set_axis([*"abcd"], axis=1).to_csv(index=False), "what the columns"),
         (lambda it: json.dumps(it.ids[0].tolist()), "expert ids: give --axes"),
         (lambda it: json.dumps(it.ids[0, :, 0].tolist()), "one layer's expert ids"),
+        (lambda it: it.token_rows("expert_{}").to_csv(sep=";"), "each token's expert ids"),
+        (lambda it: it.token_rows().head(4).to_csv(), "each token's expert ids"),
+        (lambda it: it.token_rows("top{}").to_csv(), "each token's expert ids"),
+        (lambda it: it.token_rows().to_csv(header=False, sep="\t"), "each token's expert ids"),
+        (lambda it: it.token_rows().droplevel("token").to_csv(), "each token's expert ids"),
+        (lambda it: it.id_lists().to_csv(index=False), "each token's expert ids"),
+        (lambda it: it.id_lists().to_json(orient="records", lines=True), "each token's expert ids"),
+        (lambda it: it.wide.to_csv(header=False), "like a time or an index"),
         (lambda it: json.dumps(it.counts[0].argsort().tolist()), "where the experts stand"),
         (lambda it: json.dumps({"load": it.counts.tolist(), "counts": [1]}), "keep one"),
         (lambda it: lines({"load": row} for row in it.counts[0].tolist()).decode(), "layers or steps"),

@@ -75,6 +75,9 @@ FILES = {
     "csv with tabs, reordered": csv([row[::-1] for row in (LONG[0], *LONG[:0:-1])], "\t").encode("utf-16"),
     "csv with thousands": csv([LONG[0], *((*row[:3], f'"{row[3]:,}"') for row in LONG[1:])], ", ").encode(),
     "csv with decimal commas": csv([LONG[0], *((*row[:3], f"{row[3]},0") for row in LONG[1:])], ";").encode(),
+    "csv with comments": csv([("# run 1", 2), *WIDE[:3], ("# sum", 9), *WIDE[3:], ("#total", 1)])[:-1].encode(),
+    "csv with its header in a comment": ("# " + csv(WIDE, " ")).encode(),
+    "json lines with comments": "".join(f'# next\n{{"load": {step}}}\n' for step in LOADS.tolist()).encode(),
     "wide csv": ("Größe\n" + csv(WIDE)).encode("cp1252"),
 }
 
@@ -90,6 +93,19 @@ def test_a_truncated_file_is_named_as_such(path, name):
     path.write_bytes(FILES[name][:-12])
     with pytest.raises(TraceError, match=r"truncated|cut short"):
         read_trace(path)
+
+
+@pytest.mark.parametrize("name", ["npz", "sglang"])
+def test_damage_to_an_archives_directory_is_a_trace_error(path, name):
+    whole = FILES[name]
+    messages = set()
+    for offset in range(len(whole) - 100, len(whole)):
+        path.write_bytes(whole[:offset] + b"\x7f" + whole[offset + 1 :])
+        try:
+            read_trace(path)
+        except TraceError as error:
+            messages.add(str(error))
+    assert any("damaged" in message for message in messages)
 
 
 def test_dense_layers_and_unused_steps_are_skipped_and_reported(path):
@@ -147,6 +163,36 @@ def test_vllms_replies(path):
     for text in ("\n".join(replies), f"[{','.join(replies)}]", f"{encoded}\r\n{encoded}"):
         path.write_text(text)
         assert loads_of(path, experts=4) == [[[1, 2, 1, 0], [1, 1, 2, 0]]] * 2
+
+
+def reply(*choices, cached):
+    usage = {"prompt_tokens": 3, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": cached}}
+    return {"choices": [{"routed_experts": ids} for ids in choices], "usage": usage}
+
+
+PICKS = [[[0, 1]], [[0, 2]], [[1, 2]], [[2, 3]]]  # Three tokens of a prompt, and a generated one.
+
+
+@pytest.mark.parametrize(
+    ("document", "loads", "warning"),
+    [
+        (reply(PICKS, cached=2), [[[0, 1, 2, 1]]], "Left out"),
+        (reply(PICKS[1:], cached=2), [[[0, 1, 2, 1]]], "Left out"),
+        ({"meta_info": {"routed_experts": PICKS, "cached_tokens": 2}}, [[[0, 1, 2, 1]]], "Left out"),
+        (reply(PICKS, PICKS, cached=2), [[[2, 2, 3, 1]]] * 2, "several choices"),
+    ],
+)
+def test_tokens_from_the_prefix_cache_are_no_load(path, document, loads, warning):
+    path.write_text(json.dumps(document))
+    assert loads_of(path, experts=4) == loads
+    assert warning in read_trace(path, experts=4).warnings[0]
+
+
+def test_counts_that_repeat_no_number_are_not_taken_for_ids(path):
+    """Their totals differ from step to step, but each is a multiple of the top-k."""
+    counts = np.array([1, 3, 10, 20]) + np.arange(16)[:, None] * [2, 4, 6, 8]
+    path.write_text(csv(counts))
+    assert loads_of(path, axes="steps,experts") == counts[:, None].tolist()
 
 
 def test_a_shape_that_reads_two_ways_needs_its_axes(path):

@@ -1,6 +1,6 @@
 """The shapes of named models, and the speeds of named GPUs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 # This value of `ModelShape.speed` stands for NVFP4, whose real speed depends on the GPU.
@@ -24,6 +24,12 @@ class ModelShape:
     bytes_per_weight: float = BF16_BYTES  # In the experts, with their quantization scales.
     speed: int = 1  # The speed of the experts' matrix products, over bf16's.
     dense_layers: tuple[int, ...] = ()  # The numbers of the layers that have no experts.
+    weight_type: str = "bf16"  # The experts' format: bf16, fp8, fp8_block, mxfp8, nvfp4, mxfp4, int4 or int8.
+    architecture: str | None = None  # The name of the model's class.
+    kv_bytes_per_token: float | None = None  # Over all layers, sliding windows too, in 16 bits. None if not certain.
+    num_kv_heads: int = 1  # It is 1 for latent attention, whose cache tensor parallelism cannot split.
+    num_groups: int = 1  # The router's `n_group`.
+    config_path: str | None = field(default=None, compare=False)  # The local config.json that was read.
 
     @classmethod
     def of_one_bf16_expert(cls, expert_bytes: int) -> Self:
@@ -67,16 +73,103 @@ class GpuSpec:
         return max(size for size in range(1, self.max_domain_size + 1) if num_ranks % size == 0)
 
 
-# The sizes are as published with each checkpoint, in the order of the fields of `ModelShape`.
+# The sizes are as published with each checkpoint.
 MODELS = {
-    "deepseek-v3": ModelShape(58, 256, 8, 7168, 2048, 37e9, bytes_per_weight=1, speed=2, dense_layers=(0, 1, 2)),
-    "deepseek-v2-lite": ModelShape(26, 64, 6, 2048, 1408, 2.4e9, dense_layers=(0,)),
-    "qwen3-235b": ModelShape(94, 128, 8, 4096, 1536, 22e9),
-    "qwen3-30b": ModelShape(48, 128, 8, 2048, 768, 3.3e9),
-    "glm-4.5": ModelShape(89, 160, 8, 5120, 1536, 32e9, dense_layers=(0, 1, 2)),
-    "gpt-oss-120b": ModelShape(36, 128, 4, 2880, 2880, 5.1e9, bytes_per_weight=MXFP4_BYTES),
-    "mixtral-8x7b": ModelShape(32, 8, 2, 4096, 14336, 12.9e9),
-    "granite-1b": ModelShape(24, 32, 8, 1024, 512, 0.43e9),
+    "deepseek-v3": ModelShape(
+        num_moe_layers=58,
+        num_experts=256,
+        top_k=8,
+        hidden_size=7168,
+        intermediate_size=2048,
+        active_parameters=37e9,
+        bytes_per_weight=1,
+        speed=2,
+        dense_layers=(0, 1, 2),
+        weight_type="fp8_block",
+        architecture="DeepseekV3ForCausalLM",
+        kv_bytes_per_token=70_272,
+        num_groups=8,
+    ),
+    "deepseek-v2-lite": ModelShape(
+        num_moe_layers=26,
+        num_experts=64,
+        top_k=6,
+        hidden_size=2048,
+        intermediate_size=1408,
+        active_parameters=2.4e9,
+        dense_layers=(0,),
+        architecture="DeepseekV2ForCausalLM",
+        kv_bytes_per_token=31_104,
+    ),
+    "qwen3-235b": ModelShape(
+        num_moe_layers=94,
+        num_experts=128,
+        top_k=8,
+        hidden_size=4096,
+        intermediate_size=1536,
+        active_parameters=22e9,
+        architecture="Qwen3MoeForCausalLM",
+        kv_bytes_per_token=192_512,
+        num_kv_heads=4,
+    ),
+    "qwen3-30b": ModelShape(
+        num_moe_layers=48,
+        num_experts=128,
+        top_k=8,
+        hidden_size=2048,
+        intermediate_size=768,
+        active_parameters=3.3e9,
+        architecture="Qwen3MoeForCausalLM",
+        kv_bytes_per_token=98_304,
+        num_kv_heads=4,
+    ),
+    "glm-4.5": ModelShape(
+        num_moe_layers=89,
+        num_experts=160,
+        top_k=8,
+        hidden_size=5120,
+        intermediate_size=1536,
+        active_parameters=32e9,
+        dense_layers=(0, 1, 2),
+        architecture="Glm4MoeForCausalLM",
+        kv_bytes_per_token=376_832,
+        num_kv_heads=8,
+    ),
+    "gpt-oss-120b": ModelShape(
+        num_moe_layers=36,
+        num_experts=128,
+        top_k=4,
+        hidden_size=2880,
+        intermediate_size=2880,
+        active_parameters=5.1e9,
+        bytes_per_weight=MXFP4_BYTES,
+        weight_type="mxfp4",
+        architecture="GptOssForCausalLM",
+        kv_bytes_per_token=73_728,
+        num_kv_heads=8,
+    ),
+    "mixtral-8x7b": ModelShape(
+        num_moe_layers=32,
+        num_experts=8,
+        top_k=2,
+        hidden_size=4096,
+        intermediate_size=14336,
+        active_parameters=12.9e9,
+        architecture="MixtralForCausalLM",
+        kv_bytes_per_token=131_072,
+        num_kv_heads=8,
+    ),
+    "granite-1b": ModelShape(
+        num_moe_layers=24,
+        num_experts=32,
+        top_k=8,
+        hidden_size=1024,
+        intermediate_size=512,
+        active_parameters=0.43e9,
+        architecture="GraniteMoeForCausalLM",
+        kv_bytes_per_token=49_152,
+        num_kv_heads=8,
+    ),
 }
 GPUS = {
     "h100": GpuSpec(flops=600e12, link_bytes=370e9, memory_bytes=2.7e12),

@@ -1,9 +1,11 @@
 """The file of `--plans`, with the balancer's choices for every step and layer. docs/replay.md gives the format."""
 
+import io
 from pathlib import Path
 
 import numpy as np
 
+from ultraep_vllm.common.files import write_atomically
 from ultraep_vllm.common.report import BatchRecords
 
 MAX_BYTES = 1 << 30  # The arrays stay in memory until the replay ends.
@@ -36,8 +38,8 @@ class PlansFile:
         self._num_added += len(batches)
 
     def save(self, path: Path) -> None:
-        # Given a path in place of a file, numpy would add a suffix to its name.
-        with path.open("wb") as file:
-            np.savez_compressed(
-                file, expert=self._expert, pairs=self._pairs, prefetched=self._prefetched, planned=self._is_planned
-            )
+        archive = io.BytesIO()
+        np.savez_compressed(
+            archive, expert=self._expert, pairs=self._pairs, prefetched=self._prefetched, planned=self._is_planned
+        )
+        write_atomically(path, archive.getvalue())

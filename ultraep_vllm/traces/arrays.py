@@ -13,7 +13,7 @@ import numpy as np
 from numpy.lib.npyio import NpzFile
 from numpy.typing import NDArray
 
-from ultraep_vllm.traces.source import MAX_EXPERTS, RawTrace, Recording, ShapeHints, TraceError, check_size
+from ultraep_vllm.traces.source import RawTrace, Recording, ShapeHints, TraceError, check_size
 
 # These are the values of `--axes`.
 COUNT_AXES = "steps,layers,experts"
@@ -24,9 +24,15 @@ AXES_CHOICES = (COUNT_AXES, ONE_STEP_AXES, ONE_LAYER_AXES, ID_AXES)
 
 COUNT_NAMES = ("logical_count", "load", "loads", "counts")  # An array under one of these names holds counts.
 
+IDS_REFUSAL = (
+    "it looks like each token's expert ids, and not like counts: write a row for each pick, under the header "
+    f"step,layer,slot,expert, or save an array [{ID_AXES}]"
+)
+
 _MAX_TOP_K = 32  # A longer last axis is taken to be the experts.
-_NUM_SAMPLED = 1024  # The test for expert ids looks at this much of the first axis.
-_MIN_ROWS_TO_JUDGE = 12  # Fewer rows of counts could look like expert ids by chance.
+_MAX_EXPERTS_PER_PICK = 64  # A real model of over 256 experts has at most this many for each that a token picks.
+NUM_SAMPLED = 1024  # The test for expert ids looks at this much of the first axis.
+MIN_ROWS_TO_JUDGE = 12  # Fewer rows of counts could look like expert ids by chance.
 _MAX_PLACEMENT_SIZE = 2**24  # A larger array is no placement, and would be slow to test.
 _MIN_PLACEMENT_EXPERTS = 4  # With fewer experts, small counts could look like a placement by chance.
 _MAX_PHYSICAL_PER_LOGICAL = 1.6  # A real placement has fewer physical experts than this for each logical one.
@@ -44,7 +50,7 @@ def read_npy(path: Path, hints: ShapeHints) -> RawTrace:
     array = map_file()
     if _infer_axes(array, hints) != COUNT_AXES:
         return from_array(array, hints)
-    return RawTrace(array.shape, read_steps, warnings=_warn_if_like_ids(array, hints))
+    return RawTrace(array.shape, read_steps)
 
 
 def read_npz(path: Path, hints: ShapeHints) -> RawTrace:
@@ -85,9 +91,7 @@ def from_array(
     if axes == ID_AXES:
         return from_expert_ids([array], hints)
     missing_axes = [index for index, name in enumerate(COUNT_AXES.split(",")) if name not in axes]
-    counts = np.expand_dims(array, missing_axes)
-    warnings = () if is_named_counts else _warn_if_like_ids(counts, hints)
-    return RawTrace.from_counts(counts, warnings=warnings)
+    return RawTrace.from_counts(np.expand_dims(array, missing_axes))
 
 
 def from_expert_ids(requests: Sequence[NDArray[Any]], hints: ShapeHints) -> RawTrace:
@@ -99,19 +103,21 @@ def from_expert_ids(requests: Sequence[NDArray[Any]], hints: ShapeHints) -> RawT
         raise TraceError("a token would pick one expert twice, so these are not ids [tokens, layers, top_k]")
     _, num_layers, top_k = requests[0].shape
 
-    # vLLM fills a dense layer with zeros.
+    # vLLM fills a dense layer with zeros, and so also a token that is padding.
     is_moe_layer = np.any([ids.any((0, 2)) for ids in requests], 0)
+    has_zero_experts = any(((ids == 0).sum(2) > 1)[ids.any(2)].any() for ids in requests)
     masks = []
     seen_ids: set[int] = set()
     for ids in requests:
         is_real = (ids >= 0) & is_moe_layer[:, None]
         if top_k != 1:
-            # No token picks an expert twice, so a row of several zeros is padding.
-            is_real &= ids.any(2, keepdims=True)
+            is_real &= ids.any((1, 2) if has_zero_experts else 2, keepdims=True)
         masks.append(is_real)
         seen_ids.update(int(expert) for expert in np.unique(ids[is_real]))
 
     first_id, num_experts, notes = hints.expert_range(seen_ids, lists_idle_experts=False)
+    if has_zero_experts:
+        notes += ("Tokens repeat id 0, which vLLM gives to zero experts. Its kernel runs them, so they count as load.",)
     check_size(len(requests) * num_layers * num_experts)
     counts = np.zeros((len(requests), num_layers, num_experts), np.int64)
     for step, layer in np.ndindex(len(requests), num_layers):
@@ -131,73 +137,52 @@ def _infer_axes(
         raise TraceError(f"its shape {shape} is not [steps, layers, experts]")
     if not is_named_counts and _is_placement(array):
         raise TraceError("it says where the experts stand, and has no loads: give the counts of tokens")
-    if hints.axes is not None:
-        if len(hints.axes.split(",")) != array.ndim:
-            raise TraceError(f"its shape {shape} does not have the axes {hints.axes}")
-        return hints.axes
-
-    if array.ndim == 1:
-        return "experts"
-
-    if array.ndim == 2:
-        if not is_named_counts and len(array) >= _MIN_ROWS_TO_JUDGE and _could_be_ids(array[:, None], hints):
-            raise TraceError(f"its shape {shape} looks like one layer's expert ids: save them as [{ID_AXES}]")
-        if axes_if_2d is None and len(array) > 1:
-            raise TraceError(
-                f"the rows of its shape {shape} can be layers or steps: "
-                f"give --axes {ONE_STEP_AXES} or --axes {ONE_LAYER_AXES}"
-            )
-        return axes_if_2d or ONE_STEP_AXES
-
-    if not is_named_counts and _could_be_ids(array, hints):
-        message = f"its shape {shape} can be counts or vLLM's expert ids: give --axes {ID_AXES} for ids"
-        if not hints.num_experts:
-            message += f", or --axes {COUNT_AXES} for counts of {shape[2]} experts"
-        raise TraceError(message)
-    return COUNT_AXES
+    if hints.axes is not None and len(hints.axes.split(",")) != array.ndim:
+        raise TraceError(f"its shape {shape} does not have the axes {hints.axes}")
+    # With both options given, an array of ids has too few columns, and is refused for that.
+    is_settled = is_named_counts or hints.axes == ID_AXES or bool(hints.axes and hints.num_experts and array.ndim == 3)
+    if not is_settled and array.ndim == 3 and could_be_ids(array, hints):
+        raise TraceError(f"its shape {shape} can be counts or vLLM's expert ids: give --axes {ID_AXES} for ids")
+    if not is_settled and array.ndim == 2 and len(array) >= MIN_ROWS_TO_JUDGE and could_be_ids(array, hints):
+        raise TraceError(f"its shape {shape} looks like one layer's expert ids: save them as [{ID_AXES}]")
+    if hints.axes is None and axes_if_2d is None and array.ndim == 2 and len(array) > 1:
+        raise TraceError(
+            f"the rows of its shape {shape} can be layers or steps: "
+            f"give --axes {ONE_STEP_AXES} or --axes {ONE_LAYER_AXES}"
+        )
+    return hints.axes or ("experts", axes_if_2d or ONE_STEP_AXES, COUNT_AXES)[array.ndim - 1]
 
 
-def _warn_if_like_ids(counts: NDArray[Any], hints: ShapeHints) -> tuple[str, ...]:
-    num_rows = math.prod(counts.shape[:2])
-    if num_rows >= _MIN_ROWS_TO_JUDGE and _could_be_ids(counts, hints):
-        return ("No row has a number twice and their sums differ, as in expert ids, but they were read as counts.",)
-    return ()
-
-
-def _could_be_ids(array: NDArray[Any], hints: ShapeHints) -> bool:
-    """Whether an array of three axes could be expert ids [tokens, layers, top_k]."""
-    row_length = array.shape[2]
-    if not 1 <= row_length <= _MAX_TOP_K or row_length == hints.num_experts or array.size == 0:
+def could_be_ids(array: NDArray[Any], hints: ShapeHints, *, has_row_per_token: bool = False) -> bool:
+    """Whether each row along the last axis could be the experts that one token picked in one layer."""
+    top_k = array.shape[-1]
+    if not 1 <= top_k <= _MAX_TOP_K or top_k == hints.num_experts or array.size == 0:
         return False
-    sample = np.array(array[:_NUM_SAMPLED])
-    if not _has_only_integers(sample) or sample.min() < -1 or sample.max() >= MAX_EXPERTS:
+    rows = np.array(array[:NUM_SAMPLED]).reshape(-1, top_k)
+    id_limit = hints.num_experts or max(256, _MAX_EXPERTS_PER_PICK * top_k)
+    if not _has_only_integers(rows) or rows.min() < -1 or rows.max() > id_limit or _repeats_an_expert(rows):
         return False
-    if _repeats_an_expert(sample) or _has_equal_totals(sample):
+    if has_row_per_token:
+        return True
+    if not rows.any(0).all():
+        return False  # A column of zeros is an idle expert's.
+    # Counts add up to tokens times top-k. So a step's layers have one total, and all totals have a common divisor.
+    totals = rows.sum(1, dtype=np.int64)
+    totals = totals[totals > 0]
+    has_enough_rows = len(totals) >= MIN_ROWS_TO_JUDGE
+    if 2 * (np.diff(totals) == 0).sum() >= max(len(totals), 1) or (has_enough_rows and np.gcd.reduce(totals) > 1):
         return False
     # vLLM writes ids in these two dtypes. And counts would have had as many columns as the user's number of experts.
-    if sample.dtype in (np.uint8, np.uint16) or hints.num_experts:
+    if rows.dtype in (np.uint8, np.uint16) or hints.num_experts:
         return True
     # Otherwise it takes enough rows to judge, and ids would spread down to near 0.
-    num_rows = math.prod(sample.shape[:2])
-    return bool(num_rows >= _MIN_ROWS_TO_JUDGE and 4 * sample.min() < sample.max())
-
-
-def _has_equal_totals(array: NDArray[Any]) -> bool:
-    """Whether all MoE layers of each step have the same total, as counts do. With one layer, steps are compared."""
-    totals = array.sum(2)
-    if totals.shape[1] == 1:
-        totals = totals.T
-    is_equal_or_dense = (totals == totals.max(1, keepdims=True)) | (totals == 0)
-    has_two_to_compare = (totals > 0).sum(1).max() > 1
-    return bool(is_equal_or_dense.all() and has_two_to_compare)
+    return bool(has_enough_rows and 4 * rows.min() < rows.max())
 
 
 def _repeats_an_expert(ids: NDArray[Any]) -> bool:
-    """Whether any row holds an id twice. An id of -1 means no expert, and a row of zeros is padding."""
+    """Whether any row holds an id twice. -1 means no expert, and 0 also stands for padding or a zero expert."""
     rows = np.sort(ids)
-    is_repeat = (rows[..., 1:] == rows[..., :-1]) & (rows[..., 1:] >= 0)
-    is_real_row = rows[..., -1:] > 0
-    return bool((is_repeat & is_real_row).any())
+    return bool(((rows[..., 1:] == rows[..., :-1]) & (rows[..., 1:] > 0)).any())
 
 
 def _has_only_integers(array: NDArray[Any]) -> bool:

@@ -8,36 +8,47 @@ from dataclasses import replace
 import numpy as np
 
 from ultraep_vllm.common.arrays import FloatArray
-from ultraep_vllm.traces.arrays import from_array
+from ultraep_vllm.traces.arrays import IDS_REFUSAL, MIN_ROWS_TO_JUDGE, could_be_ids, from_array
 from ultraep_vllm.traces.source import RawTrace, ShapeHints, TraceError
 from ultraep_vllm.traces.tables import HEADER_ADVICE, Line, TableReader, is_header
 
-_SEPARATORS = "\t;,| "  # The earlier one wins a tie.
-_SAMPLE_LENGTH = 20_000  # The separator is chosen from this many characters at the end, past any title or comments.
+# A spreadsheet's error, such as #REF! or #N/A, and a label such as #3 are cells of a row, and start no comment.
+COMMENT = re.compile(r"^[ \t]*#(?!\d|N/A|[A-Z/0]+[!?])[^\r\n]*", re.MULTILINE)
+
+_SEPARATORS = "\t;|, "  # The earlier one wins a tie, since a cell is likelier to hold a later one.
+_SAMPLE_LENGTH = 20_000  # The separator is chosen from this many characters at each end.
 _TIMESTAMP_RATIO = 1e4  # A first column that is this many times larger than all the others holds timestamps.
-_MAX_LONG_COLUMNS = 5  # A long table has at most a step, a layer, a rank, an expert and a count.
+_MAX_INDEX_COLUMNS = 4  # A row may start with a step, a token or a rank, a layer and an expert.
 
 
 def read_csv(text: str, hints: ShapeHints) -> RawTrace:
-    sample = text.rstrip()[-_SAMPLE_LENGTH:]
-    separator = max(_SEPARATORS, key=lambda candidate: _separator_score(sample, candidate))
+    separator = _find_separator(text)
     lines = _split(text, separator)
     trace = _read_lines(lines, separator, hints)
-    if text.endswith(("\n", "\r")):
+    if text.endswith(("\n", "\r")) or COMMENT.match(lines[-1].cells[0]):
         return trace
     return _check_truncation(trace, lines[-1].number)
 
 
+def _find_separator(text: str) -> str:
+    """A separator must be in the last rows. Of several, it is the one that makes a header of an early line."""
+    last_rows = "".join(COMMENT.sub("", text).rstrip()[-_SAMPLE_LENGTH:].splitlines()[-2:])
+    candidates = [separator for separator in _SEPARATORS if separator in last_rows] or [","]
+    start = text[:_SAMPLE_LENGTH]
+    return max(candidates, key=lambda separator: any(is_header(line.cells) for line in _split(start, separator)))
+
+
 def _read_lines(lines: list[Line], separator: str, hints: ShapeHints) -> RawTrace:
-    """Skip any title and comments, and read from the first header or row of numbers."""
+    """Skip any title and comments, and read from the first header or row of numbers. A header may be a comment."""
     for index, line in enumerate(lines):
-        if is_header(line.cells):
+        has_header = is_header(line.cells)
+        if has_header or (len(line.cells) > 1 and all(_is_number(cell) for cell in line.cells)):
+            rows = [row for row in lines[index:] if not COMMENT.match(row.cells[0])]
+            if not has_header:
+                return _read_without_header(rows, lines[:index], separator, hints)
+            header = line.cells[1:] if (separator, line.cells[0]) == (" ", "#") else line.cells
             # Files that were concatenated repeat the header.
-            rows = [row for row in lines[index + 1 :] if row.cells != line.cells]
-            return TableReader(line.cells, separator).read(rows, hints)
-        if len(line.cells) > 1 and all(_is_number(cell) for cell in line.cells):
-            _check_skipped_lines(lines[:index], line)
-            return _read_without_header(lines[index:], separator, hints)
+            return TableReader(header, separator).read([row for row in rows if row.cells != line.cells], hints)
     raise TraceError(f"it is in no format that docs/replay.md lists. For CSV, {HEADER_ADVICE}")
 
 
@@ -48,7 +59,7 @@ def _check_skipped_lines(skipped: list[Line], first_row: Line) -> None:
         raise TraceError(
             f"it is not clear what the columns {skipped[-1].cells} above line {first_row.number} are: {HEADER_ADVICE}"
         )
-    if any(_num_numbers(line) > max(1, num_columns - 2) for line in skipped):
+    if any(sum(map(_is_number, line.cells)) > max(1, num_columns - 2) for line in skipped):
         raise TraceError(f"a line before line {first_row.number} has both counts and text: mend it, or {HEADER_ADVICE}")
 
 
@@ -65,52 +76,35 @@ def _split(text: str, separator: str) -> list[Line]:
     return lines
 
 
-def _separator_score(text: str, separator: str) -> int:
-    """How many numbers this separator finds, counting only the lines in which it finds several."""
-    numbers_per_line = [_num_numbers(line) for line in _split(text, separator)]
-    return sum(num_numbers for num_numbers in numbers_per_line if num_numbers > 1)
-
-
-def _num_numbers(line: Line) -> int:
-    return len([cell for cell in line.cells if _is_number(cell)])
-
-
 def _is_number(cell: str) -> bool:
     return bool(re.fullmatch(r"[-+]?\d[\d.,e+-]*(\s\d{3})*|nan|inf", cell.lower()))
 
 
-def _read_without_header(lines: list[Line], separator: str, hints: ShapeHints) -> RawTrace:
+def _read_without_header(lines: list[Line], skipped: list[Line], separator: str, hints: ShapeHints) -> RawTrace:
     """Read rows of numbers, with one column for each expert."""
     num_columns = len(lines[0].cells)
     reader = TableReader([f"e{expert}" for expert in range(num_columns)], separator)
-    counts = np.array([reader.parse_line(line) for line in lines])
-    if num_columns > 2 and len(lines) > 1 and _is_index_sequence(counts[0]):
-        return from_array(counts[1:], hints).with_notes(f"Took line {lines[0].number} for the experts' numbers.")
-    if _starts_with_index_column(counts) or _is_long_table(counts):
+    table = np.array([reader.parse_line(line) for line in lines])
+    indices = [column for column in range(min(num_columns - 1, _MAX_INDEX_COLUMNS)) if _is_index(table[:, column])]
+    # A column of layers may be constant, and so not be seen as an index.
+    for first_id_column in {column + offset for column in indices[-1:] for offset in (1, 2)}:
+        if first_id_column < num_columns - 1 and could_be_ids(table[:, first_id_column:], hints):
+            raise TraceError(IDS_REFUSAL)
+    _check_skipped_lines(skipped, lines[0])
+    if num_columns > 2 and len(lines) > 1 and table[0, 0] in (0, 1) and (np.diff(table[0]) == 1).all():
+        return from_array(table[1:], hints).with_notes(f"Took line {lines[0].number} for the experts' numbers.")
+    if indices or (len(table) > 2 and table[:, 0].min() > _TIMESTAMP_RATIO * table[:, 1:].max()):
         raise TraceError(f"a column looks like a time or an index, and not like counts: {HEADER_ADVICE}")
-    return from_array(counts, hints)
+    return from_array(table, hints)
 
 
-def _starts_with_index_column(table: FloatArray) -> bool:
-    if len(table) <= 2:
-        return False
-    first_column = table[:, 0]
-    return _is_index_sequence(first_column) or bool(first_column.min() > _TIMESTAMP_RATIO * table[:, 1:].max())
-
-
-def _is_long_table(table: FloatArray) -> bool:
-    """Whether the rows look like `step,layer,expert,count`, where the last column but one counts up repeatedly."""
-    if table.shape[1] > _MAX_LONG_COLUMNS:
-        return False
-    expert_column = table[:, -2]
-    ends_a_run = np.diff(expert_column, append=-1) <= 0
-    first_run = expert_column[: int(np.argmax(ends_a_run)) + 1]
-    return len(first_run) > 2 and _is_index_sequence(first_run)
-
-
-def _is_index_sequence(values: FloatArray) -> bool:
-    """Whether the values are 0, 1, 2, ... or 1, 2, 3, ..."""
-    return bool(values[0] in (0, 1) and (np.diff(values) == 1).all())
+def _is_index(column: FloatArray) -> bool:
+    """Whether the values count up by one, maybe with repeats, and maybe start again after the highest."""
+    rises = np.diff(column)
+    starts_again = (column[:-1] == column.max()) & (column[1:] == column[0])
+    # Small counts of only two values would do so too, unless they alternate.
+    is_distinctive = np.ptp(column) > 1 or (len(column) >= MIN_ROWS_TO_JUDGE and rises.all())
+    return bool(is_distinctive and (np.isin(rises, (0, 1)) | starts_again).all())
 
 
 def _check_truncation(trace: RawTrace, last_line_number: int) -> RawTrace:

@@ -4,13 +4,14 @@ import base64
 import io
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ultraep_vllm.common.arrays import FloatArray
-from ultraep_vllm.traces.arrays import COUNT_NAMES, ONE_STEP_AXES, from_array, from_expert_ids
+from ultraep_vllm.traces.arrays import COUNT_NAMES, IDS_REFUSAL, ONE_STEP_AXES, from_array, from_expert_ids
 from ultraep_vllm.traces.source import RawTrace, ShapeHints, TraceError
 from ultraep_vllm.traces.tables import Line, TableReader, column_role, is_header
 
@@ -20,9 +21,10 @@ BASE64_NPY_PREFIX = "k05VTVBZ"  # Every .npy file starts with this, once it is e
 def read_json(text: str, hints: ShapeHints) -> RawTrace:
     """Read one JSON document, or several in a row, as in JSON Lines."""
     documents = list(_parse_documents(text))
-    requests = [ids for document in documents for ids in _find_routed_experts(document, hints)]
+    warnings: set[str] = set()
+    requests = [ids for document in documents for ids in _find_routed_experts(document, hints, warnings)]
     if requests:
-        return from_expert_ids(requests, hints)
+        return replace(from_expert_ids(requests, hints), warnings=tuple(sorted(warnings)))
 
     # A single list of objects means the same as one object on each line.
     is_one_list_of_objects = len(documents) == 1 and isinstance(documents[0], list) and _are_objects(documents[0])
@@ -65,22 +67,41 @@ def _dict_without_duplicates(fields: list[tuple[str, Any]]) -> dict[str, Any]:
     return document
 
 
-def _find_routed_experts(document: Any, hints: ShapeHints) -> Iterator[NDArray[Any]]:
+def _find_routed_experts(document: Any, hints: ShapeHints, warnings: set[str]) -> Iterator[NDArray[Any]]:
     """Search a document at any depth, and yield each request's expert ids [tokens, layers, top_k]."""
     if isinstance(document, str) and document.startswith(BASE64_NPY_PREFIX):
         yield _decode_npy(document)
     elif isinstance(document, dict):
+        requests = []
         for name, value in document.items():
             has_ids = name == "routed_experts" and bool(value)
             if has_ids and isinstance(value, list) and isinstance(value[0], list):
-                yield _to_array(value)
+                requests.append(_to_array(value))
             elif has_ids and isinstance(value, str) and not value.startswith(BASE64_NPY_PREFIX):
-                yield _decode_sglang_ids(value, document.get("routed_experts_dtype", "int32"), hints)
+                requests.append(_decode_sglang_ids(value, document.get("routed_experts_dtype", "int32"), hints))
             else:
-                yield from _find_routed_experts(value, hints)
+                requests += _find_routed_experts(value, hints, warnings)
+        yield from _without_cached_tokens(requests, document, warnings) if requests else ()
     elif isinstance(document, list) and document and isinstance(document[0], dict | str):
         for item in document:
-            yield from _find_routed_experts(item, hints)
+            yield from _find_routed_experts(item, hints, warnings)
+
+
+def _without_cached_tokens(
+    requests: list[NDArray[Any]], reply: dict[str, Any], warnings: set[str]
+) -> list[NDArray[Any]]:
+    """A reply also has the ids of the tokens that the prefix cache served, though no expert ran for them."""
+    usage = reply.get("usage") or reply  # SGLang keeps its counts of tokens beside the ids.
+    num_cached = (usage.get("prompt_tokens_details") or usage).get("cached_tokens") or usage.get("num_cached_tokens")
+    if not num_cached:
+        return requests
+    if len(requests) > 1:
+        warnings.add("A reply has several choices, so its `cached_tokens` were counted, though no expert ran for them.")
+        return requests
+    warnings.add("Left out the replies' `cached_tokens`, for which no expert ran.")
+    # A request can ask for its ids without the prompt's start. The last generated token never has any.
+    num_absent = max(usage.get("prompt_tokens", 0) + usage.get("completion_tokens", 0) - 1 - len(requests[0]), 0)
+    return [requests[0][max(num_cached - num_absent, 0) :]]
 
 
 def _decode_npy(encoded: str) -> NDArray[Any]:
@@ -134,6 +155,8 @@ def _find_counts(document: Any) -> Any:
     names = [name for name in document if name.strip().lower() in COUNT_NAMES]
     if len(names) > 1:
         raise TraceError(f"the fields {names} could each be its counts: keep one")
+    if not names and any(column_role(name) == "expert" for name in document):
+        raise TraceError(IDS_REFUSAL)
     if not names:
         raise TraceError("expected SGLang's 'logical_count', or replies with 'routed_experts'")
     return document[names[0]]

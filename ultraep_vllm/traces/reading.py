@@ -1,14 +1,9 @@
 """Finds a trace's format from its content, and calls that format's reader."""
 
 import argparse
-import csv
 import json
-import tokenize
 import zipfile
-import zlib
 from pathlib import Path
-
-from safetensors import SafetensorError
 
 from ultraep_vllm.core.hardware import ModelShape
 from ultraep_vllm.traces import arrays, csv_files, json_files, server_trace, sglang, tensorrt, ultraep_profiler
@@ -25,19 +20,6 @@ _SAFETENSORS_BYTES_4_TO_9 = b"\0\0\0\0{"  # The high half of the header's 64-bit
 
 _PICKLE_REFUSAL = (
     "it is a pickle, and loading it could run code: save it as .npy or safetensors, or record it with a newer release"
-)
-# The libraries that the readers use raise these errors for a damaged file.
-_DAMAGED_FILE_ERRORS = (
-    ValueError,
-    EOFError,
-    RuntimeError,
-    OverflowError,
-    zipfile.BadZipFile,
-    zlib.error,
-    SafetensorError,
-    csv.Error,
-    SyntaxError,
-    tokenize.TokenError,
 )
 
 
@@ -73,7 +55,9 @@ def read_trace(
         raise TraceError(f"cannot read {path}: {error}") from None
     except (KeyError, TypeError, AttributeError, IndexError) as error:
         raise TraceError(f"cannot read {path}: a field is missing or is of the wrong kind ({error!r})") from None
-    except _DAMAGED_FILE_ERRORS as error:
+    except (FileNotFoundError, PermissionError):
+        raise
+    except Exception as error:  # For a damaged file, the readers' libraries raise errors of almost any kind.
         # numpy refuses a pickle with a plain `ValueError`, so only the text tells it from damage.
         if "pickle" in str(error) or "Python objects" in str(error):
             raise TraceError(f"cannot read {path}: {_PICKLE_REFUSAL}") from None
@@ -83,25 +67,19 @@ def read_trace(
 def _check_hints(raw: RawTrace, hints: ShapeHints) -> None:
     """Refuse options that contradict a file which describes its own shape."""
     num_steps, num_layers, num_experts = raw.shape
-    if hints.axes and not _fits_axes(raw, hints.axes):
+    axes_to_fit = {
+        arrays.COUNT_AXES: True,
+        arrays.ONE_STEP_AXES: num_steps == 1,
+        arrays.ONE_LAYER_AXES: num_layers == 1,
+    }
+    if raw.is_from_expert_ids:
+        axes_to_fit = {arrays.ID_AXES: True}
+    if hints.axes and not axes_to_fit.get(hints.axes):
         content = "expert ids" if raw.is_from_expert_ids else f"counts of {num_steps:,} steps and {num_layers} layers"
         raise TraceError(f"it says that it has {content}, which is not --axes {hints.axes}: leave that out")
     if hints.num_experts not in (None, num_experts):
         origin = "the model has" if hints.model else "--experts says"
         raise TraceError(f"it has {num_experts} experts a layer, but {origin} {hints.num_experts} experts")
-
-
-def _fits_axes(raw: RawTrace, axes: str) -> bool:
-    if raw.is_from_expert_ids:
-        return axes == arrays.ID_AXES
-    num_steps, num_layers, _ = raw.shape
-    axes_to_fit = {
-        arrays.COUNT_AXES: True,
-        arrays.ONE_STEP_AXES: num_steps == 1,
-        arrays.ONE_LAYER_AXES: num_layers == 1,
-        arrays.ID_AXES: False,
-    }
-    return axes_to_fit[axes]
 
 
 def _read_folder(folder: Path, hints: ShapeHints) -> RawTrace:
@@ -158,11 +136,12 @@ def _read_text(path: Path, hints: ShapeHints) -> RawTrace:
         raise TraceError(f"it is past the limit of {MAX_TEXT_BYTES >> 20} MiB for text: keep fewer steps, or use .npy")
     content = path.read_bytes()
     text = content.decode(json.detect_encoding(content), "replace")
-    start = text.lstrip()[:16]
+    data = csv_files.COMMENT.sub("", text)
+    start = data.lstrip()[:16]
     if not start:
         raise TraceError("it is empty")
     if start.lstrip('"').startswith(json_files.BASE64_NPY_PREFIX):
-        return json_files.read_base64([word.strip('"') for word in text.split()], hints)
+        return json_files.read_base64([word.strip('"') for word in data.split()], hints)
     if start[0] in "{[":
-        return json_files.read_json(text, hints)
+        return json_files.read_json(data, hints)
     return csv_files.read_csv(text, hints)

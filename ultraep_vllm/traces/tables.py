@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ultraep_vllm.traces.arrays import from_array
+from ultraep_vllm.traces.arrays import IDS_REFUSAL, NUM_SAMPLED, could_be_ids, from_array
 from ultraep_vllm.traces.source import LayerCounts, RawTrace, ShapeHints, TraceError
 
 HEADER_ADVICE = "give it the header step,layer,expert,count or step,layer,e0,e1,..."
@@ -27,7 +27,7 @@ _ROLE_PATTERNS = {
     "step": f"(step|batch|microbatch|iter|iteration|forwardpass){_ID_SUFFIX}",
     "layer": f"(moe)?layer{_ID_SUFFIX}",
     "rank": f"(ep|dp|tp)?(rank|gpu){_ID_SUFFIX}",
-    "expert": f"(logical)?expert{_ID_SUFFIX}",
+    "expert": f"(logical|routed|selected|chosen|topk)?expert({_ID_SUFFIX}|ids|indices)|topk(ids|indices)",
     "count": "(num|logical)?(counts?|loads?|tokens|tokencounts?|pairs?|hits)|numtoken",
     # The last two are not read. They show that each row is one token-expert pair.
     "top_k_index": "(slot|k|topk|pick|choice)(id|idx|index)?",
@@ -115,6 +115,11 @@ class TableReader:
         self._is_bare_array = self._is_wide and not any(role in self._role_to_column for role in _LOCATION_ROLES)
 
     def read(self, lines: Sequence[Line], hints: ShapeHints) -> RawTrace:
+        if self._is_wide and max(self._wide_expert_ids) <= len(self._wide_expert_ids):
+            # The experts' columns are the last that `parse_line` gives.
+            sample = np.array([self.parse_line(line)[-len(self._wide_expert_ids) :] for line in lines[:NUM_SAMPLED]])
+            if could_be_ids(sample, hints, has_row_per_token="pair_detail" in self._role_to_column):
+                raise TraceError(IDS_REFUSAL)
         loads_by_location = self._sum_loads(lines)
         seen_ids = {expert for loads in loads_by_location.values() for expert in loads}
         id_hints = hints
@@ -142,7 +147,7 @@ class TableReader:
         if len(line.cells) > len(self._header):
             raise TraceError(f"{mismatch}: is there a separator in a number?")
         if len(line.cells) <= max(self._used_role_to_column.values()):
-            raise TraceError(f"{mismatch}: is the file cut short?")
+            raise TraceError(f"{mismatch}: is the file cut short, or is {line.cells[0]!r} the start of a note?")
         return [
             self._parse_cell(line.cells[column], role, line.number)
             for role, column in self._used_role_to_column.items()
@@ -192,6 +197,8 @@ class TableReader:
     def _parse_cell(self, cell: str, role: Role, line_number: int) -> float:
         text = cell
         is_index = isinstance(role, str) and role != "count"
+        if role == "expert" and re.fullmatch(r"[\[(].*|-?\d+([\s;|]+-?\d+|,\s*-?[1-9]\d*)+.*", cell):
+            raise TraceError(f"line {line_number} has {cell!r}, so {IDS_REFUSAL}")
         if is_index:
             # An index may have its role's name or initial in front, as in "layer_3" or "L3".
             text = re.sub(rf"(?i)^({role}|{str(role)[0]})[ _]?(?=\d+$)", "", text)
