@@ -11,12 +11,10 @@ from benchmarks.baselines import Replica
 from ultraep_kernels import Plan
 from ultraep_kernels.planner.search import RELAYED_ROUNDS
 from ultraep_vllm.common.costs import Costs
-from ultraep_vllm.core.cost_model import copy_rounds, modelled_costs
-from ultraep_vllm.core.hardware import GPUS, MODELS
+from ultraep_vllm.core.cost_model import copy_rounds
 
-# In units of token-expert pairs, a copy costs the same in any bf16 model.
-H100_COSTS = modelled_costs(MODELS["qwen3-235b"], GPUS["h100"])
-COPY_COST = H100_COSTS.copy
+# Assumed: an H100's link, and arithmetic at 60% of its peak. Measured kernels are about as fast in bf16.
+COPY_COST = 1622
 
 ExpertAndRank = tuple[int, int]
 
@@ -65,7 +63,7 @@ def on_demand_rounds(
     for column, (expert, rank, _) in enumerate(replicas):
         if (expert, rank) not in kept:
             source[rank, column] = expert
-    return float(copy_rounds(H100_COSTS, source, num_experts // num_ranks))
+    return float(copy_rounds(Costs(copy=COPY_COST), source, num_experts // num_ranks))
 
 
 def score(

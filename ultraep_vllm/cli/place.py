@@ -14,6 +14,7 @@ from ultraep_vllm.placement import export
 from ultraep_vllm.placement.file import Placement
 from ultraep_vllm.placement.homes import MovingAverage, choose_homes
 from ultraep_vllm.replay.inputs import known_top_k, read_trace_and_model
+from ultraep_vllm.replay.progress import showing_compilation
 from ultraep_vllm.replay.result import warnings_and_notes
 from ultraep_vllm.replay.settings import cluster_settings
 from ultraep_vllm.traces import Trace
@@ -41,9 +42,10 @@ def run(args: argparse.Namespace) -> None:
     average = MovingAverage(len(trace.layers), trace.num_experts)
     for loads in trace.chunks():
         average.add(loads)
-    home_rank = choose_homes(
-        average.load, num_ranks=settings.num_ranks, domain_size=settings.domain_size, num_groups=options.num_groups
-    )
+    with showing_compilation():
+        home_rank = choose_homes(
+            average.load, num_ranks=settings.num_ranks, domain_size=settings.domain_size, num_groups=options.num_groups
+        )
     placement = Placement.from_home_ranks(home_rank, settings.num_ranks, settings.domain_size, trace.recording.model)
 
     content = _in_format(placement, args.format, trace, model)

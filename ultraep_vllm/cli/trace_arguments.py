@@ -8,8 +8,8 @@ from ultraep_vllm.replay.options import DEFAULT_GPU, TraceOptions
 from ultraep_vllm.traces import add_trace_arguments
 
 
-def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
-    add_trace_arguments(parser)
+def add_shared_arguments(parser: argparse.ArgumentParser, *, is_trace_optional: bool = False) -> None:
+    add_trace_arguments(parser, is_optional=is_trace_optional)
     parser.add_argument("--ranks", type=int, help="expert-parallel ranks (default: the trace's)")
     parser.add_argument(
         "--domain-size", type=int, help="ranks that can read each other (default: the trace's, or the GPU's)"

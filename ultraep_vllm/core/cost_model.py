@@ -13,6 +13,7 @@ from ultraep_vllm.common.arrays import FloatArray, Int32Array
 from ultraep_vllm.common.costs import MODELLED_WINDOW_PER_LOAD, Costs
 from ultraep_vllm.common.settings import ResolvedSettings
 from ultraep_vllm.core.hardware import GpuSpec, ModelShape
+from ultraep_vllm.core.kernel_times import kernel_time
 
 PLAN_SECONDS = 50e-6  # Assumed: the kernels of one planned layer on a GPU.
 WINDOW_SECONDS = 100e-6  # Assumed: the least dense work between two layers' experts.
@@ -22,11 +23,12 @@ _HOTTEST_OVER_MEAN = 8  # Assumed: the load of a layer's hottest expert, over th
 
 
 def modelled_costs(model: ModelShape, gpu: GpuSpec) -> Costs:
-    """The costs that follow from a GPU's assumed rates. A server measures its own instead."""
-    pair_seconds = 2 * model.expert_weights / (gpu.flops * gpu.speed_of(model))
+    """The costs on a named GPU, from its fitted kernels and its assumed links. A server measures its own instead."""
+    kernel = kernel_time(model, gpu)
+    pair_seconds = kernel.pair
     return Costs(
         copy=math.ceil(model.expert_bytes / gpu.link_bytes / pair_seconds),
-        read=model.expert_bytes / gpu.memory_bytes / pair_seconds,
+        read=kernel.read / pair_seconds,
         plan=PLAN_SECONDS / pair_seconds,
         window=WINDOW_SECONDS / pair_seconds,
         window_per_load=MODELLED_WINDOW_PER_LOAD,

@@ -1,5 +1,6 @@
 """The shapes of named models, and the speeds of named GPUs."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -32,12 +33,10 @@ class ModelShape:
     config_path: str | None = field(default=None, compare=False)  # The local config.json that was read.
 
     @classmethod
-    def of_one_bf16_expert(cls, expert_bytes: int) -> Self:
-        """A stand-in for a model of which only the size of an expert is known."""
-        inner = expert_bytes // (MATRICES_PER_EXPERT * BF16_BYTES)
-        return cls(
-            num_moe_layers=1, num_experts=1, top_k=1, hidden_size=1, intermediate_size=inner, active_parameters=0
-        )
+    def of_one_bf16_expert(cls, expert_bytes: int, top_k: int) -> Self:
+        """A stand-in for a model of which little more is known. Its experts are assumed half as wide as their input."""
+        width = max(math.isqrt(expert_bytes // (2 * MATRICES_PER_EXPERT * BF16_BYTES)), 1)
+        return cls(1, top_k, top_k, hidden_size=2 * width, intermediate_size=width, active_parameters=0)
 
     @property
     def expert_weights(self) -> int:
@@ -56,17 +55,18 @@ class ModelShape:
 
 @dataclass(frozen=True)
 class GpuSpec:
-    """A GPU's sustained rates. They are assumed: about 60% of the data sheet's arithmetic, and 80% of its bandwidth."""
+    """A GPU. Its rates are assumed: about 60% of the data sheet's arithmetic, and 80% of its bandwidth.
 
+    The expert kernels' times do not come from these rates. See kernel_times.py.
+    """
+
+    measured_as: str  # Its name in aiconfigurator's measurements.
     flops: float  # Operations a second, in bf16.
     link_bytes: float  # Bytes a second over NVLink, into one GPU.
     memory_bytes: float  # Bytes a second from the GPU's own memory.
+    network_bytes: float = 40e9  # Bytes a second from other domains, into one GPU.
     max_domain_size: int = 8  # The most GPUs that NVLink connects.
-    fp4_speed: int = 1  # The speed of NVFP4's matrix products, over bf16's.
-
-    def speed_of(self, model: ModelShape) -> int:
-        """The speed of this model's experts on this GPU, over bf16's."""
-        return self.fp4_speed if model.speed == NVFP4_SPEED else model.speed
+    host_size: int = 8  # The GPUs in one host.
 
     def domain_size(self, num_ranks: int) -> int:
         """The largest domain size that divides this many ranks."""
@@ -171,12 +171,22 @@ MODELS = {
         num_kv_heads=8,
     ),
 }
+CHECKPOINTS = {
+    "deepseek-v3": "deepseek-ai/DeepSeek-V3",
+    "deepseek-v2-lite": "deepseek-ai/DeepSeek-V2-Lite",
+    "qwen3-235b": "Qwen/Qwen3-235B-A22B",
+    "qwen3-30b": "Qwen/Qwen3-30B-A3B",
+    "glm-4.5": "zai-org/GLM-4.5",
+    "gpt-oss-120b": "openai/gpt-oss-120b",
+    "mixtral-8x7b": "mistralai/Mixtral-8x7B-v0.1",
+    "granite-1b": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
 GPUS = {
-    "h100": GpuSpec(flops=600e12, link_bytes=370e9, memory_bytes=2.7e12),
-    "h200": GpuSpec(flops=600e12, link_bytes=370e9, memory_bytes=3.8e12),
-    "h800": GpuSpec(flops=600e12, link_bytes=160e9, memory_bytes=2.7e12),
-    "b200": GpuSpec(flops=1350e12, link_bytes=740e9, memory_bytes=6.4e12, fp4_speed=4),
-    "b300": GpuSpec(flops=1350e12, link_bytes=740e9, memory_bytes=6.4e12, fp4_speed=6),
-    "gb200": GpuSpec(flops=1500e12, link_bytes=740e9, memory_bytes=6.4e12, max_domain_size=72, fp4_speed=4),
-    "gb300": GpuSpec(flops=1500e12, link_bytes=740e9, memory_bytes=6.4e12, max_domain_size=72, fp4_speed=6),
+    "h100": GpuSpec("h100_sxm", flops=600e12, link_bytes=370e9, memory_bytes=2.7e12),
+    "h200": GpuSpec("h200_sxm", flops=600e12, link_bytes=370e9, memory_bytes=3.8e12),
+    "h800": GpuSpec("h100_sxm", flops=600e12, link_bytes=160e9, memory_bytes=2.7e12),  # An H100 with slower links.
+    "b200": GpuSpec("b200_sxm", flops=1350e12, link_bytes=740e9, memory_bytes=6.4e12),
+    "b300": GpuSpec("b300_sxm", flops=1350e12, link_bytes=740e9, memory_bytes=6.4e12, network_bytes=80e9),
+    "gb200": GpuSpec("gb200", flops=1500e12, link_bytes=740e9, memory_bytes=6.4e12, max_domain_size=72, host_size=4),
+    "gb300": GpuSpec("gb300", 1500e12, 740e9, 6.4e12, network_bytes=80e9, max_domain_size=72, host_size=4),
 }

@@ -1,32 +1,29 @@
 """Take a trace through every policy, and sum up how each did."""
 
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from ultraep_vllm.common.arrays import FloatArray, Int32Array, Int64Array
-from ultraep_vllm.common.settings import ResolvedSettings
-from ultraep_vllm.placement.homes import MovingAverage
+from ultraep_vllm.replay.deployment import Deployment
 from ultraep_vllm.replay.policies import (
-    POLICY_TITLES,
     BalancerPolicy,
     EplbPolicy,
     NoBalancingPolicy,
     PlacementPolicy,
+    Policy,
+    TensorParallelPolicy,
     split_before,
 )
+from ultraep_vllm.replay.sampling import WARM_UP_STEPS, Sample, Use
 from ultraep_vllm.replay.simulation import Outcome, Simulation
 
-# EPLB and the placement rearrange after steps 1, 2, 4 and so on, and then at this interval.
-_REARRANGE_INTERVAL = 128
 # The recommended number of slots is the least of these whose time, on the last few steps, is close to the best.
 _SLOT_CHOICES = (1, 2, 4, 8)
 _SLOT_TRIAL_STEPS = 8
 _MAX_TIME_OVER_BEST = 1.005
-# Two policies run a simulation, and take nearly all of the time.
-_NUM_THREADS = 2
+_DECODE_STEPS = 4
 
 
 class PolicyTotals:
@@ -41,7 +38,9 @@ class PolicyTotals:
         self.copies = 0.0
         self.on_demand_copies = 0.0
         self.num_planned = 0.0
-        self.time = 0.0
+        # These two are in token-expert pairs.
+        self.busiest_time = 0.0
+        self.delay = 0.0
 
     def add(self, outcome: Outcome) -> None:
         imbalance = outcome.imbalance
@@ -54,11 +53,17 @@ class PolicyTotals:
         self.copies += float(outcome.copies.sum())
         self.on_demand_copies += float(outcome.on_demand_copies.sum())
         self.num_planned += float(outcome.is_planned.sum())
-        self.time += outcome.time
+        self.busiest_time += float(outcome.busiest_time.sum())
+        self.delay += float(outcome.delay.sum())
 
     @property
     def num_samples(self) -> float:
         return float(self.samples_by_layer.sum())
+
+    @property
+    def mean_pairs(self) -> float:
+        """A sample's load over all ranks."""
+        return float(self.rank_load.sum()) / self.num_samples
 
     @property
     def mean_imbalance(self) -> float:
@@ -69,72 +74,101 @@ class PolicyTotals:
         return np.asarray(self.imbalance_sum_by_layer / np.maximum(self.samples_by_layer, 1))
 
 
-@dataclass(frozen=True)
 class Comparison:
-    totals: dict[str, PolicyTotals]  # By policy, in the order of `POLICY_TITLES`.
-    recommended_slots: int
-    eplb_redundant: int  # The redundant experts that EPLB ran with.
+    """All policies, side by side on the same steps.
 
-
-def compare_policies(
-    chunks: Iterable[Int32Array],
-    settings: ResolvedSettings,
-    balancer: BalancerPolicy,
-    home_rank: Int64Array,
-    *,
-    num_groups: int | None,
-    eplb_redundant: int | None,
-    history_load: FloatArray | None,
-    on_progress: Callable[[int], object],
-) -> Comparison:
-    """Run `balancer` and the three other policies on the same steps.
-
-    chunks: the trace's loads, each [steps, layers, experts].
-    home_rank: [layers, experts], each expert's rank with no balancing.
-    history_load: [layers, experts]. If it is given, EPLB and the placement are arranged for it once, and never again.
-    on_progress: it is called with the number of steps that have just been done.
+    Attributes:
+        totals: by policy, in the order of `POLICY_TITLES`.
+        later_totals: the same for the second half of the steps.
+        judged_steps: the numbers of the steps in `totals`.
     """
-    num_layers, num_experts = home_rank.shape
-    eplb = EplbPolicy(settings, home_rank, num_groups, eplb_redundant)
-    placement = PlacementPolicy(settings, home_rank, num_groups)
-    if history_load is not None:
-        eplb.rearrange(history_load, count_moves=False)
-        placement.rearrange(history_load)
-    # The slow policies come first, so that each gets a thread at once.
-    run_policy = {
-        "ultraep": balancer.run,
-        "placement": placement.run,
-        "eplb": eplb.run,
-        "none": NoBalancingPolicy(settings, home_rank).run,
-    }
 
-    totals = {name: PolicyTotals(num_layers, settings.num_ranks) for name in POLICY_TITLES}
-    average = MovingAverage(num_layers, num_experts)
-    last_loads = np.zeros((0, num_layers, num_experts), np.int32)
-    with ThreadPoolExecutor(_NUM_THREADS) as pool:
+    def __init__(
+        self,
+        deployment: Deployment,
+        balancer: BalancerPolicy,
+        home_rank: Int64Array,
+        *,
+        num_steps: int,
+        num_groups: int | None,
+        history_load: FloatArray | None,
+    ) -> None:
+        """
+        home_rank: [layers, experts], each expert's rank with no balancing.
+        history_load: [layers, experts]. If it is given, EPLB and the placement are arranged for it, and never again.
+        """
+        settings = deployment.settings
+        model = deployment.model
+        self._settings = settings
+        self._num_steps = num_steps
+        self._num_layers = len(home_rank)
+        self._balancer = balancer
+        # vLLM's EPLB always follows the model's groups.
+        self.eplb = EplbPolicy(settings, home_rank, num_groups or (model and model.num_groups), history_load)
+        self._policies: dict[str, Policy] = {
+            "none": NoBalancingPolicy(settings, home_rank),
+            "eplb": self.eplb,
+            "ultraep": balancer,
+            "placement": PlacementPolicy(settings, home_rank, num_groups, history_load, restart_step=num_steps // 2),
+        }
+        if model is not None and deployment.can_split_experts:
+            self._policies["tensor_parallel"] = TensorParallelPolicy(settings, model, deployment.gpu)
+        self.totals = self._no_totals()
+        self.later_totals = self._no_totals()
+        self.judged_steps: list[int] = []
+        self._last_loads = np.zeros((0, *home_rank.shape), np.int32)
+
+    def run(self, chunks: Iterable[Int32Array], sample: Sample, on_progress: Callable[[int], object]) -> None:
+        """
+        chunks: the trace's loads, each [steps, layers, experts].
+        on_progress: it is called with the number of steps that have just been done.
+        """
+
+        def is_boundary(step: int) -> bool:
+            return step == self._num_steps // 2 or sample.use_of(step) != sample.use_of(step - 1)
+
+        step = 0
         for chunk in chunks:
-            for loads in split_before(chunk, average.num_steps, _is_rearrangement):
-                if history_load is None and _is_rearrangement(average.num_steps):
-                    eplb.rearrange(average.load)
-                    placement.rearrange(average.load)
-                outcomes = {name: pool.submit(run, loads) for name, run in run_policy.items()}
-                for name, outcome in outcomes.items():
-                    totals[name].add(outcome.result())
-                average.add(loads)
-                last_loads = np.concatenate([last_loads, loads])[-_SLOT_TRIAL_STEPS:]
+            for loads in split_before(chunk, step, is_boundary):
+                self._run_steps(loads, step, sample.use_of(step))
+                step += len(loads)
                 on_progress(len(loads))
-    return Comparison(totals, _recommended_slots(last_loads, settings, balancer.layout), eplb.num_redundant)
+            self._last_loads = np.concatenate([self._last_loads, chunk[-_SLOT_TRIAL_STEPS:]])[-_SLOT_TRIAL_STEPS:]
+        # EPLB's moves are rare, so a sample would miss them.
+        self.totals["eplb"].copies = self.eplb.num_moves * len(self.judged_steps) / self._num_steps
 
+    def decode(self, num_tokens: int, top_k: int) -> dict[str, PolicyTotals]:
+        """Go on with a few batches of this size, which are drawn by the last steps' shares of the load."""
+        load = self._last_loads.sum(0, np.float64)
+        load[load.sum(1) == 0] = 1
+        shape = (2 * WARM_UP_STEPS + _DECODE_STEPS, self._num_layers)
+        loads = np.random.default_rng(0).multinomial(num_tokens * top_k, load / load.sum(1, keepdims=True), shape)
+        totals = self._no_totals()
+        for name, policy in self._policies.items():
+            policy.run(loads[:-_DECODE_STEPS].astype(np.int32))
+            totals[name].add(policy.run(loads[-_DECODE_STEPS:].astype(np.int32)))
+        return totals
 
-def _is_rearrangement(step: int) -> bool:
-    is_power_of_two = step.bit_count() == 1
-    return is_power_of_two or (step > 0 and step % _REARRANGE_INTERVAL == 0)
+    def recommended_slots(self) -> int:
+        slots_to_time = {}
+        for num_slots in _SLOT_CHOICES:
+            simulation = Simulation(replace(self._settings, num_slots=num_slots), self._balancer.layout)
+            slots_to_time[num_slots] = simulation.run(self._last_loads).time
+        max_time = min(slots_to_time.values()) * _MAX_TIME_OVER_BEST
+        return min(num_slots for num_slots, time in slots_to_time.items() if time <= max_time)
 
+    def _run_steps(self, loads: Int32Array, first_step: int, use: Use) -> None:
+        for name, policy in self._policies.items():
+            if use is Use.HISTORY:
+                policy.skip(loads)
+                continue
+            outcome = policy.run(loads)
+            if use is Use.JUDGED:
+                self.totals[name].add(outcome)
+                if first_step >= self._num_steps // 2:
+                    self.later_totals[name].add(outcome)
+        if use is Use.JUDGED:
+            self.judged_steps += range(first_step, first_step + len(loads))
 
-def _recommended_slots(loads: Int32Array, settings: ResolvedSettings, layout: Int32Array) -> int:
-    slots_to_time = {}
-    for num_slots in _SLOT_CHOICES:
-        simulation = Simulation(replace(settings, num_slots=num_slots), layout)
-        slots_to_time[num_slots] = simulation.run(loads).time
-    max_time = min(slots_to_time.values()) * _MAX_TIME_OVER_BEST
-    return min(num_slots for num_slots, time in slots_to_time.items() if time <= max_time)
+    def _no_totals(self) -> dict[str, PolicyTotals]:
+        return {name: PolicyTotals(self._num_layers, self._settings.num_ranks) for name in self._policies}

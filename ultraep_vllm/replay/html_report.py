@@ -15,9 +15,15 @@ from ultraep_vllm.replay.policies import POLICY_TITLES
 from ultraep_vllm.replay.runner import Replay
 
 # These are Okabe and Ito's colours, which readers with any kind of colour blindness can tell apart.
-_POLICY_COLOURS = {"none": "#d55e00", "eplb": "#cc79a7", "ultraep": "#0072b2", "placement": "#009e73"}
+_POLICY_COLOURS = {
+    "none": "#d55e00",
+    "eplb": "#cc79a7",
+    "ultraep": "#0072b2",
+    "placement": "#009e73",
+    "tensor_parallel": "#e69f00",
+}
 # Each line is thinner than the one under it, so that policies with equal figures all show.
-_POLICY_LINE_WIDTHS = {"none": 8, "eplb": 5.5, "ultraep": 3.5, "placement": 1.5}
+_POLICY_LINE_WIDTHS = {"none": 8, "eplb": 5.5, "ultraep": 3.5, "placement": 1.8, "tensor_parallel": 1}
 _MAX_POINTS = 1000
 _MIN_POINTS_WITHOUT_MARKERS = 3
 _MAX_TICKS = 8
@@ -26,7 +32,6 @@ _CHART_HEIGHT = 400
 
 def as_html(replay: Replay) -> str:
     result = replay.result
-    header, *rows = text_report.table_rows(result)
     by_layer = {name: totals.imbalance_by_layer for name, totals in replay.totals.items()}
     source = resources.files("ultraep_vllm.replay").joinpath("html_report.html").read_text("utf-8")
     # File names and a trace's metadata reach the page, so the template must escape its values.
@@ -37,8 +42,7 @@ def as_html(replay: Replay) -> str:
         commands=text_report.command_lines(result),
         warnings=result.warnings,
         setup=text_report.setup_lines(result),
-        header=header,
-        rows=rows,
+        tables=text_report.tables(result),
         footnotes=text_report.footnotes(result),
         plotly_js=offline.get_plotlyjs(),
         step_chart=_step_chart(replay),
@@ -49,8 +53,8 @@ def as_html(replay: Replay) -> str:
 
 def _step_chart(replay: Replay) -> str:
     """In a long trace, each point is the mean of several steps."""
-    num_points = min(replay.result.steps, _MAX_POINTS)
-    first_steps = [steps[0] for steps in np.array_split(np.arange(replay.result.steps), num_points)]
+    num_points = min(len(replay.steps), _MAX_POINTS)
+    first_steps = [steps[0] for steps in np.array_split(replay.steps, num_points)]
     means = {}
     for name, totals in replay.totals.items():
         means[name] = [imbalances.mean() for imbalances in np.array_split(totals.imbalance_by_step, num_points)]

@@ -15,10 +15,11 @@ from ultraep_vllm.replay.options import TraceOptions
 from ultraep_vllm.traces import Trace, TraceError, read_trace
 
 # With any usual top-k, the pairs of this many tokens still fit the planner's 32-bit counts.
-_MAX_TOKENS = 2**24
+MAX_TOKENS = 2**24
 
 
 def read_trace_and_model(options: TraceOptions) -> tuple[Trace, ModelShape | None]:
+    assert options.path is not None
     model = find_model(options.model) if options.model else None
     trace = read_trace(options.path, options.axes, options.num_experts, model)
     if model is None:
@@ -43,13 +44,17 @@ def scaled_chunks(trace: Trace, num_tokens: int | None, top_k: int | None) -> It
     if num_tokens is None:
         yield from trace.chunks()
         return
-    if top_k is None or not trace.num_experts <= num_tokens <= _MAX_TOKENS:
-        raise ValueError(
-            f"--tokens must be from {trace.num_experts} to {_MAX_TOKENS:,}, and needs --model for the top-k"
-        )
+    top_k = check_num_tokens(num_tokens, trace.num_experts, top_k)
     for loads in trace.chunks():
         shares = loads / np.maximum(loads.sum(2, keepdims=True), 1)
         yield np.rint(shares * num_tokens * top_k).astype(np.int32)
+
+
+def check_num_tokens(num_tokens: int, num_experts: int, top_k: int | None) -> int:
+    """Check the value of `--tokens`, and return the top-k that it needs."""
+    if top_k is None or not num_experts <= num_tokens <= MAX_TOKENS:
+        raise ValueError(f"--tokens must be from {num_experts} to {MAX_TOKENS:,}, and needs --model for the top-k")
+    return top_k
 
 
 def read_history(path: Path, axes: str | None, trace: Trace, model: ModelShape | None) -> FloatArray:
@@ -74,7 +79,7 @@ def summarize_history(history_load: FloatArray, chunks: Iterable[Int32Array]) ->
     typical_pairs = np.average(pairs_by_step, weights=pairs_by_step)
     pairs_by_layer = history_load.sum(1, keepdims=True)
     num_batches = float(pairs_by_layer.max() / typical_pairs)
-    return LoadSummary(history_load * typical_pairs / pairs_by_layer, num_batches)
+    return LoadSummary(history_load * typical_pairs / np.maximum(pairs_by_layer, 1), num_batches)
 
 
 def _read_with_any_axes(path: Path, axes: str | None, num_experts: int, model: ModelShape | None) -> Trace:

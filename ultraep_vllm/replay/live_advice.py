@@ -16,11 +16,10 @@ from ultraep_vllm.common.report import Report
 from ultraep_vllm.common.settings import ResolvedSettings
 from ultraep_vllm.placement.file import Placement
 from ultraep_vllm.placement.homes import MovingAverage, choose_homes
+from ultraep_vllm.replay.sampling import WARM_UP_STEPS
 from ultraep_vllm.replay.simulation import MIN_SAVING, Simulation
 
-# A forecast takes effect two batches after the one that it was made from.
-_WARM_UP_BATCHES = 2
-_MIN_BATCHES = 2 * _WARM_UP_BATCHES
+_MIN_BATCHES = 2 * WARM_UP_STEPS
 # This bounds the work in the API server, however many batches it has kept.
 _MAX_JUDGED_BATCHES = 32
 
@@ -68,7 +67,7 @@ def advice_for(loads: Int64Array, report: Report) -> PlacementAdvice:
 def _score(settings: ResolvedSettings, layout: NDArray[np.integer], older: Int32Array, newer: Int32Array) -> _Score:
     """layout: in either form that `Simulation` takes."""
     simulation = Simulation(settings, layout)
-    simulation.run(older[-_WARM_UP_BATCHES:])
+    simulation.run(older[-WARM_UP_STEPS:])
     stride = math.ceil(len(newer) / _MAX_JUDGED_BATCHES)
     outcome = simulation.run(newer[::stride])
     imbalance = outcome.imbalance

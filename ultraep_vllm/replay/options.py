@@ -4,13 +4,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 DEFAULT_GPU = "h100"
+DEFAULT_PROMPT_TOKENS = 4096
+DEFAULT_DECODE_TOKENS_PER_RANK = 32
+DEFAULT_IMBALANCES = (1.1, 1.4, 1.8)
+# These are values of vLLM's `--all2all-backend`. The first is its default.
+ALL_GATHER = "allgather_reducescatter"
+DEEP_EP = "deepep_high_throughput"
 
 
 @dataclass(frozen=True)
 class TraceOptions:
     """The trace, and the model and cluster to apply it to. Both commands take these."""
 
-    path: Path
+    path: Path | None
     axes: str | None = None
     num_experts: int | None = None
     num_ranks: int | None = None
@@ -31,6 +37,11 @@ class ReplayOptions:
     num_redundant: int | None = None
     copy_cost: int | None = None
     num_tokens: int | None = None  # Each step is scaled to a batch of this size.
+    prompt_tokens: int = DEFAULT_PROMPT_TOKENS
+    decode_tokens: int | None = None  # The size of a decode batch, over all ranks.
+    all2all_backend: str = ALL_GATHER
+    imbalances: tuple[float, ...] | None = None  # They stand in for a trace.
+    all_steps: bool = False  # A long trace is not sampled.
     history_path: Path | None = None
     costs_path: Path | None = None
     plans_path: Path | None = None  # An output.

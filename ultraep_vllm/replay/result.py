@@ -1,18 +1,10 @@
 """What `ultraep replay` reports. The dataclasses' fields are those of its JSON, in order. Every time is modelled."""
 
-import math
 from dataclasses import dataclass
 
-from ultraep_vllm.common.settings import ResolvedSettings
-from ultraep_vllm.core.hardware import ModelShape
-from ultraep_vllm.replay.comparison import PolicyTotals
-from ultraep_vllm.replay.inputs import known_top_k
-from ultraep_vllm.replay.recommendation import Recommendation
 from ultraep_vllm.traces import Trace
 
 WARNING_PREFIX = "Warning: "
-# A policy that removes less imbalance than this has no break-even batch size.
-_MIN_IMBALANCE_REMOVED = 1e-3
 
 
 @dataclass(frozen=True)
@@ -25,9 +17,35 @@ class PolicyFigures:
     exposed_copies: float  # The on-demand copies among those.
     planned_share: float
     slot_bytes: int | None  # One rank's replica slots and redundant experts.
+    kv_cache_tokens_given_up: int | None  # What that memory would hold, over the whole server.
     break_even_tokens: int | None
-    modelled_expert_speedup: float
-    modelled_prefill_speedup: float | None
+    modelled_layer_seconds: float | None  # One MoE layer's expert kernels on its slowest rank.
+    modelled_expert_speedup: float  # This one includes the waits for plans and copies.
+    modelled_prefill_speedup: float | None = None
+    modelled_ttft_seconds: float | None = None  # With full batches and no queue.
+    modelled_prefill_tokens_per_second: float | None = None
+    modelled_decode_tokens_per_second: float | None = None
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    policy: str
+    over_eplb: float  # The experts' modelled speed under that policy, over EPLB's.
+    over_none: float  # The same over no balancing.
+    # Each policy's speed over no balancing once it has arranged its experts: a whole prefill's, or else the experts'.
+    settled_speedups: dict[str, float]
+    flags: str  # The policy's own flags for `vllm serve`, quoted for a shell.
+    command: str  # The whole command.
+    text: str
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """The result for made-up traffic."""
+
+    imbalance: float  # With no balancing.
+    recommendation: Recommendation
+    policies: dict[str, PolicyFigures]
 
 
 @dataclass(frozen=True)
@@ -35,6 +53,7 @@ class ReplayResult:
     recommendation: Recommendation
     read: str  # A sentence that says what the trace held.
     steps: int
+    simulated_steps: int  # The steps behind the figures. They are fewer if the trace was sampled.
     layers: int
     experts: int
     pairs_a_step: float
@@ -48,11 +67,14 @@ class ReplayResult:
     copy_cost: int
     free_copies: bool
     fitted: bool  # The layouts were chosen from the same step that judges them.
+    too_short: bool  # EPLB's schedule does not leave it half of the trace, so the recommendation had its own run.
     model: str | None
     gpu: str | None
+    step_model: str | None  # The source of the times of attention and communication.
     recommended_slots: int
     notes: list[str]  # The warnings come first, and begin with `WARNING_PREFIX`.
     policies: dict[str, PolicyFigures]
+    scenarios: list[Scenario] | None = None  # Without a trace. The other fields are then the middle scenario's.
 
     @property
     def warnings(self) -> list[str]:
@@ -61,66 +83,3 @@ class ReplayResult:
 
 def warnings_and_notes(trace: Trace) -> list[str]:
     return [WARNING_PREFIX + warning for warning in trace.warnings] + trace.notes
-
-
-def policy_figures(
-    totals_by_policy: dict[str, PolicyTotals],
-    settings: ResolvedSettings,
-    trace: Trace,
-    model: ModelShape | None,
-    eplb_redundant: int | None,
-) -> dict[str, PolicyFigures]:
-    """eplb_redundant: as it was given to `EplbPolicy`."""
-    baseline = totals_by_policy["none"]
-    top_k = known_top_k(trace, model)
-    expert_bytes = trace.recording.expert_bytes if model is None else model.expert_bytes
-    num_layers = len(trace.layers) if model is None else model.num_moe_layers
-    extra_experts = _extra_experts_on_a_rank(settings, num_layers, eplb_redundant)
-
-    figures = {}
-    for name, totals in totals_by_policy.items():
-        break_even = None
-        if name in ("ultraep", "placement") and top_k:
-            break_even = _break_even(
-                baseline.mean_imbalance - totals.mean_imbalance, settings, trace.num_experts, top_k
-            )
-        figures[name] = PolicyFigures(
-            imbalance=totals.mean_imbalance,
-            worst_imbalance=totals.worst_imbalance,
-            copies=totals.copies / totals.num_samples,
-            exposed_copies=totals.on_demand_copies / totals.num_samples,
-            planned_share=totals.num_planned / totals.num_samples,
-            slot_bytes=None if expert_bytes is None else expert_bytes * extra_experts[name],
-            break_even_tokens=break_even,
-            modelled_expert_speedup=baseline.time / totals.time,
-            modelled_prefill_speedup=None if model is None else _prefill_speedup(totals, baseline, settings, model),
-        )
-    return figures
-
-
-def _extra_experts_on_a_rank(settings: ResolvedSettings, num_layers: int, eplb_redundant: int | None) -> dict[str, int]:
-    """The memory that each policy adds, in experts. Each layer has its own redundant experts, but all share slots."""
-    eplb_in_a_layer = settings.num_slots if eplb_redundant is None else math.ceil(eplb_redundant / settings.num_ranks)
-    ours_in_a_layer = math.ceil(settings.num_redundant / settings.num_ranks)
-    return {
-        "none": 0,
-        "eplb": num_layers * eplb_in_a_layer,
-        "ultraep": num_layers * ours_in_a_layer + settings.num_slots,
-        "placement": settings.num_slots,
-    }
-
-
-def _break_even(imbalance_removed: float, settings: ResolvedSettings, num_experts: int, top_k: int) -> int | None:
-    if imbalance_removed < _MIN_IMBALANCE_REMOVED:
-        return None
-    num_tokens = settings.costs.break_even(imbalance_removed, settings.num_ranks, num_experts, top_k)
-    return num_tokens if num_tokens > 0 else None  # It is 0 if all costs are unknown.
-
-
-def _prefill_speedup(
-    totals: PolicyTotals, baseline: PolicyTotals, settings: ResolvedSettings, model: ModelShape
-) -> float:
-    """The speedup with the model's other matrix products added, which are spread evenly over the ranks."""
-    even_expert_time = float(baseline.rank_load.sum()) / settings.num_ranks
-    other_time = even_expert_time * (1 / model.expert_share - 1)
-    return (baseline.time + other_time) / (totals.time + other_time)

@@ -66,6 +66,14 @@ def cluster_settings(
     return settings
 
 
+def model_behind_costs(trace: Trace, model: ModelShape | None, options: ReplayOptions) -> ModelShape | None:
+    """The model whose costs on a named GPU are used, if any is."""
+    recording = trace.recording
+    if model is None and options.trace.gpu and recording.expert_bytes:
+        return ModelShape.of_one_bf16_expert(recording.expert_bytes, recording.top_k or 1)
+    return model
+
+
 def _resolve_num_ranks(trace: Trace, options: TraceOptions) -> int:
     if options.num_ranks is not None:
         num_ranks = options.num_ranks
@@ -94,13 +102,11 @@ def _resolve_domain_size(trace: Trace, options: TraceOptions, num_ranks: int, re
 
 def _resolve_costs(trace: Trace, model: ModelShape | None, options: ReplayOptions) -> Costs:
     recording = trace.recording
-    gpu = GPUS[options.trace.gpu_or_default]
-    if model is not None:
-        costs = modelled_costs(model, gpu)
-    elif options.trace.gpu and recording.expert_bytes:
-        # FP8 has twice bf16's weights in these bytes, at twice the speed, so its costs are the same.
-        costs = modelled_costs(ModelShape.of_one_bf16_expert(recording.expert_bytes), gpu)
-        trace.notes.append("Took the experts for bf16 or FP8, from their size in the trace. For others, give --model.")
+    shape = model_behind_costs(trace, model, options)
+    if shape is not None:
+        costs = modelled_costs(shape, GPUS[options.trace.gpu_or_default])
+        if model is None:
+            trace.notes.append("Took the experts for bf16, and guessed their shape from their size: give --model.")
     elif recording.settings is not None:
         costs = recording.settings.costs
     else:

@@ -5,6 +5,7 @@ and the lookup kernel would have written, and runs everything else as a server d
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -47,17 +48,23 @@ class Outcome:
     is_planned: BoolArray
 
     @classmethod
-    def without_slots(cls, rank_load: FloatArray, busiest_time: FloatArray, copies: FloatArray) -> Self:
+    def without_slots(cls, rank_load: FloatArray, busiest_time: FloatArray) -> Self:
         """The outcome of a policy that never plans, and never waits for a copy."""
         zeros = np.zeros(busiest_time.shape)
         return cls(
             rank_load,
             busiest_time,
-            copies,
+            copies=zeros,
             on_demand_copies=zeros,
             on_demand_rounds=zeros,
             delay=zeros,
             is_planned=np.zeros(busiest_time.shape, bool),
+        )
+
+    @classmethod
+    def concatenate(cls, outcomes: Sequence[Self]) -> Self:
+        return cls(
+            *(np.concatenate(arrays) for arrays in zip(*(vars(found).values() for found in outcomes), strict=True))
         )
 
     @classmethod
@@ -128,6 +135,13 @@ class Simulation:
 
     def run(self, loads: Int32Array) -> Outcome:
         return Outcome.from_records(self.batches(loads), self.recorder.settings.costs)
+
+    def skip(self, loads: Int32Array) -> None:
+        """Add these steps to the history, and do not simulate them."""
+        history = self.recorder.ledger.history
+        for load in loads:
+            history.add(load.astype(np.int64))
+        self.recorder.start_from(history.summary)
 
     def _step(self, load: Int32Array) -> CountedBatch | BatchRecords:
         """Run one batch [layers, experts]. The recorder makes a large batch's record, but keeps none of a small one."""

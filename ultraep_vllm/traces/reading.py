@@ -23,8 +23,9 @@ _PICKLE_REFUSAL = (
 )
 
 
-def add_trace_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("trace", type=Path, help="a file or folder of expert loads; docs/replay.md lists the formats")
+def add_trace_arguments(parser: argparse.ArgumentParser, *, is_optional: bool = False) -> None:
+    trace_help = "a file or folder of expert loads; docs/replay.md lists the formats"
+    parser.add_argument("trace", type=Path, nargs="?" if is_optional else None, help=trace_help)
     parser.add_argument(
         "--axes",
         choices=arrays.AXES_CHOICES,

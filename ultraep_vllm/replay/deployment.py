@@ -1,0 +1,64 @@
+"""How the simulated server spreads the model over its GPUs."""
+
+from dataclasses import dataclass
+
+from ultraep_vllm.common.settings import ResolvedSettings
+from ultraep_vllm.core.hardware import GpuSpec, ModelShape
+from ultraep_vllm.replay.options import ALL_GATHER
+
+# A quantized expert is split only between its blocks of scales, which are at most this wide. vLLM pads MXFP4's.
+_BLOCK_WIDTH = 128
+_TYPES_WITHOUT_BLOCKS = ("bf16", "fp8", "mxfp4")
+
+
+@dataclass(frozen=True)
+class Deployment:
+    model: ModelShape | None
+    gpu: GpuSpec
+    settings: ResolvedSettings
+    all2all_backend: str = ALL_GATHER
+
+    @property
+    def num_engines(self) -> int:
+        """vLLM's data-parallel size. Attention is tensor-parallel only in one host, and if its KV heads divide."""
+        num_ranks = self.settings.num_ranks
+        num_kv_heads = 1 if self.model is None else self.model.num_kv_heads
+        has_heads_to_split = num_kv_heads > 1 and (num_kv_heads % num_ranks == 0 or num_ranks % num_kv_heads == 0)
+        fits_one_host = num_ranks <= min(self.gpu.host_size, self.settings.domain_size)
+        is_tensor_parallel = has_heads_to_split and fits_one_host and num_ranks.bit_count() == 1
+        return 1 if is_tensor_parallel and self.all2all_backend == ALL_GATHER else num_ranks
+
+    @property
+    def tensor_parallel_size(self) -> int:
+        return self.settings.num_ranks // self.num_engines
+
+    @property
+    def can_split_experts(self) -> bool:
+        """Whether each rank can hold a slice of every expert, as it does without `--enable-expert-parallel`."""
+        num_ranks = self.settings.num_ranks
+        if self.model is None or num_ranks == 1 or self.settings.num_domains > 1 or self.all2all_backend != ALL_GATHER:
+            return False
+        unit = 1 if self.model.weight_type in _TYPES_WITHOUT_BLOCKS else _BLOCK_WIDTH
+        return self.model.intermediate_size % (num_ranks * unit) == 0
+
+    def share_of_tokens_on_a_rank(self, top_k: int) -> float:
+        """An all-gather gives every rank the whole batch. DeepEP sends a token only to its experts' ranks."""
+        return 1 if self.all2all_backend == ALL_GATHER else 1 - (1 - 1 / self.settings.num_ranks) ** top_k
+
+    def kv_cache_tokens(self, bytes_per_rank: int) -> int | None:
+        """The tokens that the whole server's KV cache would hold in this memory."""
+        if self.model is None or not self.model.kv_bytes_per_token:
+            return None
+        token_bytes = self.model.kv_bytes_per_token / min(self.tensor_parallel_size, self.model.num_kv_heads)
+        return int(bytes_per_rank / token_bytes) * self.num_engines
+
+    def parallel_flags(self) -> list[str]:
+        if self.num_engines == 1:
+            return ["--tensor-parallel-size", str(self.tensor_parallel_size)]
+        flags = ["--data-parallel-size", str(self.num_engines)]
+        if self.num_engines > self.gpu.host_size:
+            # With Ray, one command starts the engines on all hosts.
+            flags += ["--data-parallel-size-local", str(self.gpu.host_size), "--data-parallel-backend", "ray"]
+        if self.all2all_backend != ALL_GATHER:
+            flags += ["--all2all-backend", self.all2all_backend]
+        return flags
