@@ -152,6 +152,12 @@ def test_an_unknown_type_is_built_by_its_architecture_and_no_code_is_fetched(fin
     assert (round(model.expert_share, 3), model.config_path) == (0.425, str(tmp_path / "config.json"))
 
 
+def test_gemmas_dense_mlp_runs_beside_its_experts(tmp_path):
+    sizes = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32}
+    narrow, wide = (from_config(tmp_path, "gemma4_text", intermediate_size=size, **sizes) for size in (100, 101))
+    assert wide.active_parameters - narrow.active_parameters == wide.num_moe_layers * 3 * wide.hidden_size
+
+
 def test_only_attention_layers_have_a_cache():
     assert find_model(str(CONFIGS / "block-types.json")).kv_bytes_per_token == 2 * 16 * 128 * 2
     assert find_model(str(CONFIGS / "low-rank-attention.json")).kv_bytes_per_token is None

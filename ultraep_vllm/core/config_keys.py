@@ -9,7 +9,15 @@ Config = dict[str, Any]
 
 # Model families have different names for the same size.
 NUM_EXPERTS_KEYS = ("num_experts", "n_routed_experts", "num_local_experts", "moe_num_experts")
-TOP_K_KEYS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
+TOP_K_KEYS = (
+    "num_experts_per_tok",
+    "num_experts_per_token",
+    "experts_per_token",
+    "top_k_experts",
+    "moe_topk",
+    "moe_top_k",
+    "moe_k",
+)
 EXPERT_SIZE_KEYS = ("moe_intermediate_size", "expert_ffn_hidden_size")
 LATENT_SIZE_KEYS = ("routed_expert_hidden_size", "moe_latent_size")
 _SHARED_SIZE_KEYS = (
@@ -110,7 +118,7 @@ def _attention_sizes(config: Config, hidden_size: int) -> tuple[int, int]:
     kv_rank = get_size(config, "kv_lora_rank", default=0)
     if kv_rank:
         nope_dim = get_size(config, "qk_nope_head_dim")
-        rope_dim = get_size(config, "qk_rope_head_dim", default=0)
+        rope_dim = get_size(config, "qk_rope_head_dim", default=0 if "qk_rope_head_dim" in config else None)
         key_dim = nope_dim + rope_dim
         value_dim = get_size(config, "v_head_dim")
         kv_width = kv_rank + rope_dim

@@ -4,6 +4,7 @@ Only transformers' own classes are built, and never a model's remote code.
 """
 
 import importlib
+import logging
 from typing import Any
 
 import torch
@@ -38,7 +39,7 @@ def shape_from_transformers(config: Config) -> ModelShape | None:
         return None
     fields = _complete_fields(config, config_class)
     verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.set_verbosity(logging.CRITICAL)
     try:
         with torch.device("meta"):
             model = _find_model_class(config_class)(config_class(**fields))
@@ -53,7 +54,7 @@ def _find_config_class(config: Config) -> Any:
     """A model may have a type of its own and another model's architecture, as Kimi-K2 has DeepSeek-V3's."""
     architectures = config.get("architectures") or ()
     related_types = [name for name, architecture in _TYPE_TO_ARCHITECTURE.items() if architecture in architectures]
-    known_types = [name for name in (config.get("model_type"), *related_types) if name in CONFIG_MAPPING]
+    known_types = [name for name in (config.get("model_type", ""), *related_types) if name in CONFIG_MAPPING]
     config_class: Any = CONFIG_MAPPING[known_types[0]] if known_types else None
     for part in ("thinker_config", "text_config"):
         config_class = getattr(config_class, "sub_configs", {}).get(part, config_class)
@@ -108,7 +109,7 @@ def _measure(model: Any, latent_size: int) -> ModelShape | None:
     if not all_experts:
         return None
     sizes = {(experts.num_experts, _num_weights(experts)) for experts in all_experts}
-    top_ks = {module.top_k for module in layers.modules() if getattr(module, "top_k", None)}
+    top_ks: set[Any] = {module.top_k for module in layers.modules() if getattr(module, "top_k", None)}
     top_ks = top_ks or {get_size(config.to_dict(), *config_keys.TOP_K_KEYS)}
     if len(sizes) != 1 or len(top_ks) != 1:
         raise ValueError("its layers differ in their experts or their top-k")
@@ -141,10 +142,11 @@ def _measure(model: Any, latent_size: int) -> ModelShape | None:
 
 
 def _find_experts(parent: nn.Module) -> list[Any]:
-    modules = [
-        module for name, module in parent.named_modules() if name.endswith(".experts") and "attention" not in name
+    return [
+        module
+        for name, module in parent.named_modules()
+        if name.rpartition(".")[2] == "experts" and "attention" not in name and hasattr(module, "num_experts")
     ]
-    return [module for module in modules if hasattr(module, "num_experts")]
 
 
 def _num_weights(module: nn.Module) -> int:

@@ -102,8 +102,11 @@ def _is_index(column: FloatArray) -> bool:
     """Whether the values count up by one, maybe with repeats, and maybe start again after the highest."""
     rises = np.diff(column)
     starts_again = (column[:-1] == column.max()) & (column[1:] == column[0])
-    # Small counts of only two values would do so too, unless they alternate.
-    is_distinctive = np.ptp(column) > 1 or (len(column) >= MIN_ROWS_TO_JUDGE and rises.all())
+    # A few small counts can do so by chance. So can counts of only 0 and 1, but those do not alternate.
+    if len(column) < MIN_ROWS_TO_JUDGE:
+        is_distinctive = np.ptp(column) > 1 and column[0] <= 1
+    else:
+        is_distinctive = np.ptp(column) > 1 or rises.all()
     return bool(is_distinctive and (np.isin(rises, (0, 1)) | starts_again).all())
 
 

@@ -101,7 +101,7 @@ def _without_cached_tokens(
     warnings.add("Left out the replies' `cached_tokens`, for which no expert ran.")
     # A request can ask for its ids without the prompt's start. The last generated token never has any.
     num_absent = max(usage.get("prompt_tokens", 0) + usage.get("completion_tokens", 0) - 1 - len(requests[0]), 0)
-    return [requests[0][max(num_cached - num_absent, 0) :]]
+    return [requests[0][int(max(num_cached - num_absent, 0)) :]]
 
 
 def _decode_npy(encoded: str) -> NDArray[Any]:
