@@ -36,13 +36,12 @@ def test_the_shared_expert_hides_nothing_of_a_batch_that_vllm_overlaps_itself():
 
 
 def test_deepseek_v3_on_an_h100():
-    """44 MB cross 370 GB/s or are read at 2.7 TB/s, and a pair is 88 MFLOP at 1,200 TFLOP/s."""
+    """44 MB cross 370 GB/s, and by the fitted rates a pair of 88 MFLOP takes 170 ns."""
     costs = modelled_costs(MODELS["deepseek-v3"], GPUS["h100"])
-    assert (costs.copy, round(costs.read), round(costs.plan), round(costs.window)) == (1622, 222, 681, 1362)
-    assert costs.break_even(0.1, num_ranks=8, num_experts=256, top_k=8) == pytest.approx((1622 + 681) * 10, abs=2)
-    assert (
-        costs.break_even(1, num_ranks=8, num_experts=256, top_k=8) == 7112
-    )  # the experts still wait for their weights
+    assert (costs.copy, round(costs.read), round(costs.plan), round(costs.window)) == (701, 108, 294, 589)
+    assert costs.break_even(0.1, num_ranks=8, num_experts=256, top_k=8) == pytest.approx((701 + 294) * 10, abs=5)
+    # Below this size, the experts still wait for their weights.
+    assert costs.break_even(1, num_ranks=8, num_experts=256, top_k=8) == pytest.approx(108 * 256 / 8, abs=16)
 
 
 def test_a_threshold_comes_into_reach_only_where_the_most_uneven_routing_would_gain():

@@ -34,9 +34,10 @@ _FAMILIES = {
     ),
     "gpt_oss": ("GptOss", "num_local_experts", "intermediate_size", {}),
 }
-# Bytes a weight, and the speed of its products over bf16's on Hopper and on Blackwell.
-_FORMS = {"bf16": (2, 1, 1), "fp8 block": (1, 2, 2), "fp8 modelopt": (1, 2, 2), "nvfp4": (4.5 / 8, 1, 4)}
-_FORMS |= {"int4 ct": (4.5 / 8, 1, 1), "gpt-oss": (4.25 / 8, 1, 1), "fp4 experts": (4.25 / 8, 1, 2)}
+# The weight type, the bytes of a weight, and the speed of the arithmetic.
+_FORMS = {"bf16": ("bf16", 2, 1), "fp8 block": ("fp8_block", 1, 2), "fp8 modelopt": ("fp8", 1, 2)}
+_FORMS |= {"nvfp4": ("nvfp4", 4.5 / 8, 4), "int4 ct": ("int4", 4.5 / 8, 1)}
+_FORMS |= {"gpt-oss": ("mxfp4", 4.25 / 8, 1), "fp4 experts": ("mxfp4", 4.25 / 8, 1)}
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,9 @@ class Checkpoint:
     form: str = "fp8 block"
     settings: dict = field(default_factory=dict)
 
-    def on(self, gpu):
-        nbytes, on_hopper, on_blackwell = _FORMS[self.form]
-        return replace(self.shape, bytes_per_weight=nbytes, speed=on_hopper if gpu == "h200" else on_blackwell)
+    def quantized(self):
+        weight_type, nbytes, speed = _FORMS[self.form]
+        return replace(self.shape, weight_type=weight_type, bytes_per_weight=nbytes, speed=speed)
 
     def shrunk(self):
         attention = {"num_attention_heads": 16, "num_key_value_heads": 2, "q_lora_rank": 256, "o_lora_rank": 128}

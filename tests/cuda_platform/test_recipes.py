@@ -152,7 +152,7 @@ def starts(request, machines, tmp_path_factory):
 
 
 def modelled_min_tokens(recipe, max_batch_tokens):
-    model = recipe.checkpoint.on(recipe.gpu)
+    model = recipe.checkpoint.quantized()
     costs = modelled_costs(model, GPUS[recipe.gpu])
     return reachable_min_tokens(costs, recipe.ranks, model.num_experts, model.top_k, max_batch_tokens)
 

@@ -55,9 +55,11 @@ def test_replay_keeps_its_fields_and_its_counted_figures(release, capsys):
     assert set(fields(then, "")) <= set(fields(now, ""))
     for name in ("steps", "layers", "experts", "ranks", "domain_size", "slots", "copy_cost"):
         assert now[name] == then[name]
-    for name, policy in then["policies"].items():
-        assert now["policies"][name]["slot_bytes"] == policy["slot_bytes"]
-        assert now["policies"][name]["imbalance"] == pytest.approx(policy["imbalance"], abs=1e-3)
+    # The changelog has the upgrade step for EPLB's memory, and for its schedule and the placement's.
+    for name in ("none", "ultraep", "placement"):
+        assert now["policies"][name]["slot_bytes"] == then["policies"][name]["slot_bytes"]
+    for name in ("none", "ultraep"):
+        assert now["policies"][name]["imbalance"] == pytest.approx(then["policies"][name]["imbalance"], abs=1e-3)
 
 
 @pytest.mark.parametrize("release", [FIRST, SECOND])

@@ -19,7 +19,7 @@ def test_policies_in_domains(replay):
     by_rank = np.load(GRANITE).reshape(32, 24, 8, -1).sum(3)
     assert none == pytest.approx((by_rank.max(2) / by_rank.mean(2)).mean())
     assert ultraep == pytest.approx((by_domain.max(2) / by_domain.mean(2)).mean(), abs=0.005)
-    assert placement < eplb < ultraep < none
+    assert placement < ultraep < none == eplb  # EPLB's first rearrangement is still to come.
 
 
 def test_eplb_and_placement_cannot_see_the_future(replay, tmp_path):
@@ -31,7 +31,7 @@ def test_eplb_and_placement_cannot_see_the_future(replay, tmp_path):
 def test_a_named_model_gives_memory_speed_and_the_break_even_size(replay):
     small, large = (replay(GRANITE, "--ranks", 8, "--model", "granite-1b", "--tokens", n) for n in (1000, 500_000))
     ours = large["policies"]["ultraep"]
-    assert large["policies"]["eplb"]["slot_bytes"] == 24 * ours["slot_bytes"] == 24 * 2 * 3 * 2**20
+    assert (large["policies"]["eplb"]["slot_bytes"], ours["slot_bytes"]) == (0, 2 * 3 * 2**20)
     assert (
         1 < ours["modelled_prefill_speedup"] < ours["modelled_expert_speedup"] < large["policies"]["none"]["imbalance"]
     )

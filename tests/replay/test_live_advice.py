@@ -62,9 +62,10 @@ def test_the_advice_agrees_with_a_replay_of_the_servers_trace(replay, tmp_path, 
     report = report_after(granite_loads(), replace(SETTINGS, **changes), mode)
     advice = advice_for(report.batches.load(NUM_EXPERTS), report)
 
-    policies = replay(write_trace(report, tmp_path / "trace.safetensors"))["policies"]
-    present = policies["ultraep"]
-    proposed = policies["placement"]
+    trace = write_trace(report, tmp_path / "trace.safetensors")
+    present = replay(trace)["policies"]["ultraep"]
+    np.save(tmp_path / "older.npy", granite_loads()[:16])
+    proposed = replay(trace, "--history", tmp_path / "older.npy")["policies"]["placement"]
     pays_in_replay = proposed["modelled_expert_speedup"] * 0.98 >= present["modelled_expert_speedup"]
     assert advice.pays == pays_in_replay == pays
     # The advice judges only the newer half of the batches, and the replay judges them all.

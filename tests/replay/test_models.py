@@ -80,10 +80,10 @@ def test_a_name_on_the_hub():
 
 
 def test_each_quantization_has_its_bytes_and_its_speed(tmp_path):
-    forms = {"fp8 channel": (1, 2, 2), "fp8 modelopt": (1, 2, 2), "nvfp4": (0.5625, 1, 6), "int4 ct": (0.5625, 1, 1)}
-    for form, expected in (forms | {"awq": (0.515625, 1, 1)}).items():
+    forms = {"fp8 channel": (1, 2), "fp8 modelopt": (1, 2), "nvfp4": (0.5625, 4), "int4 ct": (0.5625, 1)}
+    for form, expected in (forms | {"awq": (0.515625, 1)}).items():
         model = from_config(tmp_path, "qwen3_moe", quantization_config=QUANTIZATIONS[form])
-        assert (model.bytes_per_weight, GPUS["h100"].speed_of(model), GPUS["gb300"].speed_of(model)) == expected
+        assert (model.bytes_per_weight, model.speed) == expected
 
 
 def test_a_multimodal_config_with_dense_layers_between(tmp_path):
@@ -102,24 +102,24 @@ def test_a_model_that_cannot_be_used_says_why(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "expert_bytes", "copy_cost", "dense_layers"),
+    ("name", "expert_bytes", "weight_type", "dense_layers"),
     [
-        ("latent-experts", 6_291_456, 1825, ()),
-        ("nvfp4-over-fp4", 3_538_944, 2053, ()),
-        ("two-quantization-groups", 3_538_944, 2053, ()),
-        ("mixed-precision", 3_538_944, 2053, ()),
-        ("block-types", pytest.approx(8_388_608, rel=1e-3), 1825, (0, 2, 3)),
-        ("block-types-no-count", pytest.approx(8_388_608, rel=1e-3), 1825, (0, 2, 3)),
-        ("listed-layers", 12_582_912, 1825, (0, 1)),
-        ("zero-experts", 12_582_912, 1825, ()),
-        ("no-rotary-part", 12_582_912, 1825, ()),
-        ("thinker", 12_582_912, 1825, ()),
+        ("latent-experts", 6_291_456, "bf16", ()),
+        ("nvfp4-over-fp4", 3_538_944, "nvfp4", ()),
+        ("two-quantization-groups", 3_538_944, "nvfp4", ()),
+        ("mixed-precision", 3_538_944, "nvfp4", ()),
+        ("block-types", pytest.approx(8_388_608, rel=1e-3), "bf16", (0, 2, 3)),
+        ("block-types-no-count", pytest.approx(8_388_608, rel=1e-3), "bf16", (0, 2, 3)),
+        ("listed-layers", 12_582_912, "bf16", (0, 1)),
+        ("zero-experts", 12_582_912, "bf16", ()),
+        ("no-rotary-part", 12_582_912, "bf16", ()),
+        ("thinker", 12_582_912, "bf16", ()),
     ],
 )
-def test_each_familys_experts(name, expert_bytes, copy_cost, dense_layers):
+def test_each_familys_experts(name, expert_bytes, weight_type, dense_layers):
     model = find_model(str(CONFIGS / f"{name}.json"))
     assert (model.num_moe_layers, model.num_experts, model.top_k, model.dense_layers) == (2, 8, 2, dense_layers)
-    assert (model.expert_bytes, modelled_costs(model, GPUS["b200"]).copy) == (expert_bytes, copy_cost)
+    assert (model.expert_bytes, model.weight_type) == (expert_bytes, weight_type)
 
 
 @pytest.mark.parametrize(("name", "share"), [("implied-shared-expert", 0.425), ("low-rank-attention", 0.197)])

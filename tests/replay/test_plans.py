@@ -113,7 +113,7 @@ def test_costs_override_the_models_one_by_one(replay):
     np.save("trace.npy", np.full((1, 2, 32), 100))
     Path("costs.json").write_text('{"read": 1}', "utf-8-sig")
     flags = "trace.npy", "--ranks", 4, "--model", "granite-1b", "--costs", "costs.json"
-    assert replay(*flags)["copy_cost"] == 1622
+    assert replay(*flags)["copy_cost"] == replay(*flags[:-2])["copy_cost"] > 1000
     Path("costs.json").write_text('{"copy": 6.5}')
     assert [replay(*flags, *more)["copy_cost"] for more in ([], ["--copy-cost", 3])] == [7, 3]
 
@@ -137,7 +137,7 @@ def test_a_file_with_its_own_plan_hides_only_what_it_says(text, hidden):
 def test_redundant_experts_count_as_memory_on_both_sides(replay):
     np.save("trace.npy", np.full((1, 2, 32), 100))
     policies = replay("trace.npy", "--ranks", 4, "--model", "granite-1b", "--redundant", 4)["policies"]
-    assert [policy["slot_bytes"] / (3 * 2**20) for policy in policies.values()] == [0, 24, 24 + 4, 4]
+    assert [policy["slot_bytes"] / (3 * 2**20) for policy in policies.values()] == [0, 24, 24 + 4, 4, 0]
 
 
 @pytest.mark.parametrize(

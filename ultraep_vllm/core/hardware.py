@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Self
 
-# This value of `ModelShape.speed` stands for NVFP4, whose real speed depends on the GPU.
-NVFP4_SPEED = 4
+NVFP4_SPEED = 4  # On Blackwell, as `ModelShape.speed`.
 # An expert has a gate, an up and a down projection, all of one size.
 MATRICES_PER_EXPERT = 3
 BF16_BYTES = 2

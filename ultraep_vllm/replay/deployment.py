@@ -45,12 +45,16 @@ class Deployment:
         """An all-gather gives every rank the whole batch. DeepEP sends a token only to its experts' ranks."""
         return 1 if self.all2all_backend == ALL_GATHER else 1 - (1 - 1 / self.settings.num_ranks) ** top_k
 
+    @property
+    def kv_bytes_on_a_rank(self) -> float:
+        """One token's KV cache on each rank of its engine. It is 0 if it is unknown."""
+        if self.model is None:
+            return 0
+        return (self.model.kv_bytes_per_token or 0) / min(self.tensor_parallel_size, self.model.num_kv_heads)
+
     def kv_cache_tokens(self, bytes_per_rank: int) -> int | None:
         """The tokens that the whole server's KV cache would hold in this memory."""
-        if self.model is None or not self.model.kv_bytes_per_token:
-            return None
-        token_bytes = self.model.kv_bytes_per_token / min(self.tensor_parallel_size, self.model.num_kv_heads)
-        return int(bytes_per_rank / token_bytes) * self.num_engines
+        return int(bytes_per_rank / self.kv_bytes_on_a_rank) * self.num_engines if self.kv_bytes_on_a_rank else None
 
     def parallel_flags(self) -> list[str]:
         if self.num_engines == 1:

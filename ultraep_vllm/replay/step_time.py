@@ -114,7 +114,8 @@ def _at_assumed_rates(model: ModelShape, deployment: Deployment, num_tokens: int
     dense_speed = 2 if model.weight_type.startswith("fp8") else 1  # The other formats leave attention in bf16.
     arithmetic = 2 * dense_weights * num_tokens / num_ranks / (gpu.flops * dense_speed)
     weight_reads = dense_weights * BF16_BYTES / dense_speed / deployment.tensor_parallel_size / gpu.memory_bytes
-    cache_reads = num_tokens * num_cached_tokens * (model.kv_bytes_per_token or 0) / num_ranks / gpu.memory_bytes
+    cache_reads = num_tokens * num_cached_tokens * deployment.kv_bytes_on_a_rank / gpu.memory_bytes
+    cache_reads /= deployment.num_engines
     launches = (model.num_moe_layers + len(model.dense_layers)) * _LAUNCH_SECONDS_PER_LAYER
     return max(arithmetic, weight_reads) + cache_reads + launches + _dispatch_seconds(model, deployment, num_tokens)
 
