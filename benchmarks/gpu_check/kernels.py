@@ -12,19 +12,24 @@ from benchmarks.scoring import COPY_COST
 from benchmarks.workloads import zipf_loads
 from ultraep_kernels.remap.count import CountBuffers
 from ultraep_kernels.remap.split import bind_split
+from ultraep_vllm.balancer.choice_gain import CHOICE_SECONDS, SECONDS_PER_MOVE, SECONDS_PER_PAIR
 from ultraep_vllm.balancer.recorder import LoadRecorder
 from ultraep_vllm.balancer.remapper import ExpertRemapper
 from ultraep_vllm.common.costs import MODELLED_WINDOW_PER_LOAD, Costs
 from ultraep_vllm.common.settings import ResolvedSettings
 from ultraep_vllm.core.hardware import ModelShape
+from ultraep_vllm.core.history import LoadSummary
 from ultraep_vllm.core.layout import Layout, LayoutState, RankCapacity
 from ultraep_vllm.distributed.group import AllReduce
+from ultraep_vllm.placement.layout_search import choose_layout
 
 RANK = 1
 LAYER = 0
 NUM_SLOTS = 2
 SKEW = 1.5
 DECODE_TOKENS = 64
+CHOSEN_TOKENS = 32
+TYPICAL_MOVES = 2  # In the search for so many tokens' copies, with a redundant expert a rank.
 # These two are DeepSeek-V3's read cost on an H100, in token-expert pairs, and the GPUs in one host.
 READ_COST = 222
 MAX_DOMAIN_SIZE = 8
@@ -71,6 +76,8 @@ def measure(bench: Bench) -> Figures:
     look_up = partial(remapper.look_up, LAYER, topk_ids[:DECODE_TOKENS], None, physical_ids[:DECODE_TOKENS], False)
     figures[f"table, {DECODE_TOKENS} tokens"] = bench.microseconds(look_up)
 
+    figures |= _choice_times(bench, model, load, topk_ids[:CHOSEN_TOKENS])
+
     def time_nothing() -> None:
         remapper.clock.start_experts(LAYER, is_large=True)
         remapper.clock.stop_experts(LAYER, is_large=True)
@@ -86,6 +93,27 @@ def make_remapper(bench: Bench, model: ModelShape, num_ranks: int, max_pairs: in
     costs = Costs(copy=COPY_COST // num_ranks, window_per_load=MODELLED_WINDOW_PER_LOAD)
     settings = ResolvedSettings(num_ranks, NUM_SLOTS, domain_size=num_ranks, costs=costs, prefetch=False, min_tokens=1)
     return ExpertRemapper(LoadRecorder(layout_state, settings), rank=RANK, max_pairs=max_pairs, backend="triton")
+
+
+def _choice_times(bench: Bench, model: ModelShape, load: np.ndarray, topk_ids: torch.Tensor) -> Figures:
+    """The kernel that chooses a small batch's copies, on one host. Its target is the time that the forecasts assume."""
+    num_ranks = MAX_DOMAIN_SIZE
+    costs = Costs(read=READ_COST)
+    settings = ResolvedSettings(num_ranks, NUM_SLOTS, num_ranks, costs, num_redundant=num_ranks, min_tokens=2**20)
+    layout = choose_layout(LoadSummary(load[None] / load.sum() * topk_ids.numel(), batches=1), settings)
+    capacity = RankCapacity.for_experts(model.num_experts, num_ranks, NUM_SLOTS, num_redundant=num_ranks)
+    layout_state = LayoutState(capacity, Layout.from_physical_to_logical(layout), bench.device)
+    recorder = LoadRecorder(layout_state, settings)
+    remapper = ExpertRemapper(recorder, rank=RANK, max_pairs=topk_ids.numel(), backend="triton")
+    remapper.choose_route(LAYER, len(topk_ids))
+    remap = partial(remapper.look_up, LAYER, topk_ids, None, torch.empty_like(topk_ids), False)
+
+    by_table = bench.microseconds(remap)
+    remapper.choice_inputs.is_allowed.fill_(1)
+    remapper.choice_inputs.is_worthwhile.fill_(1)
+    assumed_seconds = CHOICE_SECONDS + SECONDS_PER_PAIR * topk_ids.numel() + SECONDS_PER_MOVE * TYPICAL_MOVES
+    added = at_most(round(assumed_seconds * 1e6, 1), bench.microseconds(remap) - by_table)
+    return {f"table and checksum, {CHOSEN_TOKENS} tokens": by_table, "choice of copies, added": added}
 
 
 def _make_split(bench: Bench, num_ranks: int, load: torch.Tensor) -> Callable[[], None]:

@@ -1,14 +1,16 @@
 """Race no balancing, the UltraEP paper's method, vLLM's EPLB and ours.
 
 Each figure is the time of a perfect balance over the policy's modelled time, so 1 is the best. EPLB and we get the same
-history and the same redundant experts. A race is left out if its recordings are not in the folder.
+history and the same redundant experts. The last column names any of EPLB and no balancing that we are
+behind. A race is left out if its recordings are not in the folder.
 """
 
 import argparse
 import sys
+from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.races.runners import shares_of_bound
+from benchmarks.races.runners import rivals_ahead, shares_of_bound
 from benchmarks.races.traffic import RACE_TO_TARGET
 from benchmarks.timing import print_header, print_row
 from benchmarks.workloads import DATA
@@ -17,17 +19,20 @@ from benchmarks.workloads import DATA
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=DATA, help="recorded loads; see docs/performance.md")
-    folder = parser.parse_args().folder
+    parser.add_argument("--seed", type=int, default=0, help="draws other batches from the same recordings")
+    args = parser.parse_args()
+    folder = args.folder
     races = [race for race in RACE_TO_TARGET if all(file.exists() for file in race.files(folder))]
     if not races:
         parser.error(f"{folder} holds none of the recordings that docs/performance.md lists")
 
     for race in races:
-        shares = shares_of_bound(race, folder)
+        shares = shares_of_bound(replace(race, seed=args.seed), folder)
         if race is races[0]:
-            print_header("traffic, ranks, redundant", "tokens", *shares, "target")
+            print_header("traffic, ranks, redundant", "tokens", *shares, "target", "behind")
         figures = [f"{share:.3f}" for share in shares.values()]
-        print_row([race.setup, f"{race.tokens:,}", *figures, _verdict(shares["ours"], RACE_TO_TARGET[race])])
+        verdict = _verdict(shares["ours"], RACE_TO_TARGET[race])
+        print_row([race.setup, f"{race.tokens:,}", *figures, verdict, ", ".join(rivals_ahead(shares))])
 
     num_left_out = len(RACE_TO_TARGET) - len(races)
     if num_left_out > 0:

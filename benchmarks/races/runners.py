@@ -18,8 +18,8 @@ from ultraep_vllm.placement.layout_search import choose_layout
 from ultraep_vllm.replay.inputs import summarize_history
 from ultraep_vllm.replay.simulation import Simulation
 
-# Every race has the costs of DeepSeek-V3's FP8 experts on an H100 with NVLink, where a pair takes 0.073 us.
-COSTS = Costs(copy=1622, read=222, plan=681, window=1362, window_per_load=0.8)
+# Every race has the costs of DeepSeek-V3's FP8 experts on an H100 with NVLink.
+COSTS = Costs(copy=1622, read=222, plan=681, window=1362, window_per_load=0.8, pair_seconds=0.073e-6)
 # Our forecasts start in these batches, which are not timed for any policy.
 WARM_UP_BATCHES = 4
 # On a large cluster, the hosts have time for one forecast in about this many batches.
@@ -44,6 +44,11 @@ def shares_of_bound(race: Race, folder: Path) -> dict[str, float]:
     }
     bound = COSTS.row_time(timed).sum() / race.ranks
     return {name: bound / time for name, time in times.items()}
+
+
+def rivals_ahead(shares: dict[str, float]) -> list[str]:
+    """The policies with no more memory than ours that beat it in the three decimals that are printed."""
+    return [name for name in ("no balancing", "EPLB") if round(shares[name], 3) > round(shares["ours"], 3)]
 
 
 def _default_settings(race: Race, num_experts: int) -> ResolvedSettings:

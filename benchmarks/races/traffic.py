@@ -1,5 +1,6 @@
 """The list of races, and the loads that each is run on."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -30,6 +31,7 @@ class _Recording(NamedTuple):
 _TRAFFIC_TO_RECORDING = {
     "steady": _Recording("deepseek-v3", ["deepseek-v3.npy"]),
     "shifted": _Recording("deepseek-v3", ["deepseek-v3.npy", "deepseek-r1.npy"]),
+    "decoding": _Recording("deepseek-v3", ["sglang-decode.json"]),
     "deepseek-v2-lite": _Recording("deepseek-v2-lite", ["deepseek-v2-lite"]),
     "granite": _Recording("granite-1b", ["granite"]),
 }
@@ -45,6 +47,8 @@ class Race:
     redundant: int
     tokens: int  # In a batch, over all ranks.
     is_decode: bool = False  # The server can schedule no larger batch, as in llm-d's decode instance.
+    is_thinned: bool = False  # A batch takes only as much of its last request as fits, so it stays a small batch.
+    seed: int = 0
 
     @property
     def setup(self) -> str:
@@ -71,10 +75,10 @@ class Race:
 
         Each of `other_paths` has the totals of other traffic, which gets an equal part of each batch.
         """
-        history, later_run = np.load(path)[:, ::_LAYER_STRIDE]
+        history, later_run = _read_two_runs(path)[:, ::_LAYER_STRIDE]
         other_runs = [np.load(other_path)[::_LAYER_STRIDE] for other_path in other_paths]
         chances = np.mean([_shares(run) for run in [later_run, *other_runs]], 0)
-        random = np.random.default_rng(0)
+        random = np.random.default_rng(self.seed)
         batches = random.multinomial(self.tokens * self.top_k, chances, (NUM_BATCHES, len(chances)))
         # A token picks an expert at most once.
         batches = batches.clip(max=self.tokens)
@@ -83,16 +87,30 @@ class Race:
     def _loads_from_requests(self, folder: Path) -> tuple[FloatArray, Int32Array]:
         """`folder` has a file [requests, layers, experts] for each task. The history has all tasks in equal parts."""
         tasks = [np.load(file).astype(np.int32) for file in sorted(folder.glob("*.npy"))]
-        random = np.random.default_rng(0)
+        random = np.random.default_rng(self.seed)
         batches = np.zeros((NUM_BATCHES, *tasks[0].shape[1:]), np.int32)
         for period in np.split(batches, NUM_BATCHES // _BATCHES_PER_MIX):
             mix = random.dirichlet([_MIX_CONCENTRATION] * len(tasks))
             for batch in period:
-                while batch[0].sum() < self.tokens * self.top_k:
+                while (room := self.tokens * self.top_k - batch[0].sum()) > 0:
                     requests = tasks[random.choice(len(tasks), p=mix)]
-                    batch += requests[random.integers(len(requests))]
+                    request = requests[random.integers(len(requests))]
+                    batch += _thinned(request, room, random) if self.is_thinned else request
         history = sum(_shares(requests.sum(0)) for requests in tasks)
         return np.rint(history * _HISTORY_PAIRS_PER_TASK), batches
+
+
+def _read_two_runs(path: Path) -> FloatArray:
+    """[2, layers, experts]. SGLang's file has one run, which stands for both, and zeros for the dense layers."""
+    if path.suffix != ".json":
+        return np.load(path)
+    totals = np.array(json.loads(path.read_text())["logical_count"])
+    return np.stack([totals[totals.any(1)]] * 2)
+
+
+def _thinned(request: Int32Array, max_pairs: int, random: np.random.Generator) -> Int32Array:
+    """At most so many of the pairs of `request` [layers, experts] in each layer, drawn at random."""
+    return np.array([random.multivariate_hypergeometric(load, min(max_pairs, load.sum())) for load in request])
 
 
 def _shares(load: np.ndarray) -> FloatArray:
@@ -101,6 +119,12 @@ def _shares(load: np.ndarray) -> FloatArray:
 
 # Each race, with the least share of the bound that we should reach in it, if it has such a target.
 RACE_TO_TARGET: dict[Race, float | None] = {
+    Race("decoding", ranks=8, domain_size=8, redundant=8, tokens=16): None,
+    Race("decoding", ranks=8, domain_size=8, redundant=8, tokens=32): 0.873,  # 8% under EPLB's time.
+    Race("decoding", ranks=8, domain_size=8, redundant=8, tokens=64): None,
+    Race("decoding", ranks=8, domain_size=8, redundant=8, tokens=128): None,
+    Race("decoding", ranks=8, domain_size=8, redundant=32, tokens=32): None,
+    Race("steady", ranks=8, domain_size=8, redundant=8, tokens=32): None,
     Race("steady", ranks=8, domain_size=8, redundant=8, tokens=256): 0.95,
     Race("steady", ranks=8, domain_size=8, redundant=8, tokens=4096): 0.965,
     Race("steady", ranks=8, domain_size=8, redundant=8, tokens=8192): 0.96,
@@ -108,6 +132,7 @@ RACE_TO_TARGET: dict[Race, float | None] = {
     Race("steady", ranks=8, domain_size=8, redundant=8, tokens=65536): 0.985,
     Race("steady", ranks=8, domain_size=8, redundant=0, tokens=8192): 0.945,
     Race("steady", ranks=8, domain_size=8, redundant=0, tokens=16384): 0.955,
+    Race("steady", ranks=32, domain_size=8, redundant=32, tokens=1024): None,
     Race("steady", ranks=32, domain_size=8, redundant=32, tokens=2048): 0.9,
     Race("steady", ranks=32, domain_size=8, redundant=32, tokens=16384): 0.88,
     Race("steady", ranks=32, domain_size=8, redundant=32, tokens=65536): 0.94,
@@ -116,9 +141,16 @@ RACE_TO_TARGET: dict[Race, float | None] = {
     Race("shifted", ranks=8, domain_size=8, redundant=8, tokens=8192): 0.925,
     Race("shifted", ranks=8, domain_size=8, redundant=8, tokens=65536): 0.985,
     Race("shifted", ranks=32, domain_size=8, redundant=32, tokens=262144): 0.88,
+    Race("deepseek-v2-lite", ranks=8, domain_size=8, redundant=8, tokens=32, is_thinned=True): None,
+    Race("deepseek-v2-lite", ranks=8, domain_size=8, redundant=8, tokens=256, is_thinned=True): None,
+    Race("deepseek-v2-lite", ranks=8, domain_size=8, redundant=8, tokens=1024, is_thinned=True): None,
+    Race("deepseek-v2-lite", ranks=8, domain_size=8, redundant=8, tokens=2048, is_thinned=True): None,
     Race("deepseek-v2-lite", ranks=8, domain_size=8, redundant=8, tokens=8192): 0.86,
     Race("deepseek-v2-lite", ranks=8, domain_size=8, redundant=8, tokens=65536): 0.975,
     # Granite's recordings are in the repository, so these races need no download.
+    Race("granite", ranks=8, domain_size=8, redundant=8, tokens=256, is_thinned=True): None,
+    Race("granite", ranks=8, domain_size=8, redundant=8, tokens=1024, is_thinned=True): None,
+    Race("granite", ranks=8, domain_size=8, redundant=8, tokens=2048, is_thinned=True): None,
     Race("granite", ranks=8, domain_size=8, redundant=8, tokens=8192): None,
     Race("granite", ranks=8, domain_size=8, redundant=8, tokens=65536): None,
     Race("steady", ranks=16, domain_size=8, redundant=0, tokens=2048, is_decode=True): None,

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.races.runners import shares_of_bound
+from benchmarks.races.runners import rivals_ahead, shares_of_bound
 from benchmarks.races.traffic import Race
 from benchmarks.workloads import DATA
 
@@ -19,6 +19,15 @@ def test_we_beat_vllms_eplb_on_granites_requests(tokens):
     shares = shares_of_bound(Race("granite", 8, 8, 8, tokens), DATA)
     assert shares["no balancing"] < shares["EPLB"] < shares["ours"] <= 1
     assert shares["no balancing"] < shares["ours, no prefetch"] < shares["ours"]
+
+
+@pytest.mark.parametrize("tokens", [16, 256, 512])
+def test_redundant_experts_do_not_slow_granites_small_batches(tokens):
+    race = Race("granite", 8, 8, 8, tokens, is_thinned=True)
+    assert (race.loads(DATA)[1].sum(2) == tokens * race.top_k).all()
+    shares = shares_of_bound(race, DATA)
+    assert rivals_ahead(shares) == []
+    assert rivals_ahead(shares | {"ours": 0.5}) == ["no balancing", "EPLB"]
 
 
 def test_a_decode_instance_gains_from_its_lower_threshold():

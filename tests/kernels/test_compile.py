@@ -9,6 +9,7 @@ import ultraep_kernels
 from testbed.compile import TARGETS, compile_launches, kernels_in
 from ultraep_kernels import Plan, plan
 from ultraep_kernels.planner import bind_plan
+from ultraep_kernels.remap.choose import ChoiceInputs, bind_choose
 from ultraep_kernels.remap.count import CountBuffers, bind_count
 from ultraep_kernels.remap.lookup import bind_lookup, table_width
 from ultraep_kernels.remap.reroute import bind_reroute
@@ -56,6 +57,14 @@ def launch():
             **triton,
         )
         reroute(ids, is_padding, ids, True)
+    tables = tables.new_zeros(2, table_width(256, 8 * 37))
+    scalar = tables.new_zeros(())
+    layout = (tables.new_zeros(2, 256), tables.new_zeros(2, 2, 8))
+    inputs = ChoiceInputs(*layout, tables.new_zeros(8), tables, tables[:, 0], scalar)
+    choose = bind_choose(
+        inputs, tables.new_zeros(2, 8, 37), scalar, num_static=33, num_local_experts=37, rank=1, **triton
+    )
+    choose(ids[:32], is_padding, ids[32:64], 1, 1)
     make_stopwatch(torch.device("cpu"), **triton)
     table = torch.zeros(num_ranks, 4, dtype=torch.int64)
     reduce(planned.slot_expert, table[:, 0].clone(), out=torch.zeros(num_static, 2**16), rank=1, **triton)

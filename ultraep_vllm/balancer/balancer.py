@@ -10,6 +10,8 @@ A plan is exact, but costs more kernels. It also needs a broadcast under tensor 
 all-to-all backend. The table is one kernel, and is as good while the traffic is steady. Both give correct results for
 any load. A CUDA graph cannot choose, so it launches both, and a flag in device memory lets one take effect.
 
+With redundant experts, the table's launch for a very small batch may instead choose one copy of each active expert.
+
 The caller, such as `ultraep_vllm.plugin.layers`, does this on every rank:
 
     for each MoE layer:

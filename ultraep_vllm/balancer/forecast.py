@@ -3,6 +3,7 @@
 It is one int32 array with a row for each layer, so it reaches the device in one copy. A row has these parts:
 
     is_planned    1 if the layer gets a plan, and 0 if it uses the table
+    chooses       1 if it pays to choose a small batch's copies for that batch, and 0 if it should use the table
     source        [ranks, slots]: the static ids to prefetch, or -1
     hints         where the split kernel starts its search. See `bind_split`
     table         the lookup table. It gives correct results for any load, and balances the expected one
@@ -24,6 +25,7 @@ from ultraep_vllm.core.homes import count_copies, find_redundant
 from ultraep_vllm.core.layout import LayoutState
 
 IS_PLANNED = 0
+CHOOSES_COPIES = 1
 # Each later part starts at a multiple of 16 bytes. Triton would compile a kernel anew for another alignment.
 _ALIGNMENT = 4
 SOURCE_START = _ALIGNMENT

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from ultraep_vllm.balancer.forecast import IS_PLANNED, SOURCE_START, Forecast, RowFormat, reset_row
+from ultraep_vllm.balancer.forecast import CHOOSES_COPIES, IS_PLANNED, SOURCE_START, Forecast, RowFormat, reset_row
 from ultraep_vllm.balancer.routes import Activity, BatchRoutes, Route, captured_route, plans_without_history, size_class
 from ultraep_vllm.common.arrays import Int32Array
 from ultraep_vllm.common.settings import ResolvedSettings
@@ -15,8 +15,8 @@ _CPU = torch.device("cpu")
 class ForecastTables:
     """One forecast for each bucket. Every rank changes them alike, between the same two steps.
 
-    `is_planned`, `source`, `hints` and `tables` are the parts of the forecasts' rows on the device, each int32
-    [buckets, layers, ...]. They change in place, so CUDA graphs see the changes.
+    `is_planned`, `chooses_copies`, `source`, `hints` and `tables` are the parts of the forecasts' rows on the device,
+    each int32 [buckets, layers, ...]. They change in place, so CUDA graphs see the changes.
     """
 
     def __init__(self, state: LayoutState, max_pairs: int) -> None:
@@ -28,6 +28,7 @@ class ForecastTables:
         self.layout_bucket = self._max_size_class + 2
         self._rows = state.logical_to_home.new_zeros(self.layout_bucket + 1, state.num_layers, row_format.width)
         self.is_planned = self._rows[..., IS_PLANNED]
+        self.chooses_copies = self._rows[..., CHOOSES_COPIES]
         sources = self._rows[..., SOURCE_START : row_format.source_end]
         self.source = sources.unflatten(2, (row_format.num_ranks, row_format.num_slots))
         self.hints = self._rows[..., row_format.hints_start : row_format.hints_end]

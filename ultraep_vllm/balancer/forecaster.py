@@ -1,12 +1,13 @@
 """Make forecasts from the recent load, and choose between the table and a plan. This runs in the recorder's thread."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ultraep_kernels.support.jit import cached_njit
+from ultraep_vllm.balancer.choice_gain import mark_worthwhile_layers
 from ultraep_vllm.balancer.forecast import (
     IS_PLANNED,
     Forecast,
@@ -14,10 +15,13 @@ from ultraep_vllm.balancer.forecast import (
     add_handicaps_to_hints,
     reset_row,
     source_in,
+    with_replicas,
     write_row,
 )
+from ultraep_vllm.balancer.hedging import hedge_shares
 from ultraep_vllm.balancer.host_planner import PlannerSettings, plan_savings
 from ultraep_vllm.balancer.ledger import CountedBatch
+from ultraep_vllm.balancer.prediction import CautiousPredictor
 from ultraep_vllm.balancer.routes import plans_without_history
 from ultraep_vllm.balancer.shares import choose_replicas_and_shares
 from ultraep_vllm.common.arrays import BoolArray, FloatArray, Int32Array, Int64Array
@@ -26,11 +30,14 @@ from ultraep_vllm.common.settings import ResolvedSettings
 from ultraep_vllm.core.addresses import address_of, array_at
 from ultraep_vllm.core.cost_model import CompiledCosts
 from ultraep_vllm.core.handicaps import handicap_shares
-from ultraep_vllm.core.history import LoadPredictor, LoadSummary, decay_over, shares_of
+from ultraep_vllm.core.history import LoadSummary, decay_over, shares_of
 from ultraep_vllm.core.layout import Layout, LayoutState
 
 _SAVING_DECAY = 0.9  # Each batch keeps this share of the earlier evidence on whether plans pay.
 _NUM_SAMPLES = 4  # This many recent batches show how much the load varies.
+_NUM_SCENARIOS = 12  # A table is hedged on up to this many recent batches.
+# It is hedged only up to this mean load of an expert, in reads. Beyond that, loads split as finely as one likes.
+_MAX_HEDGED_READS = 2
 _MAX_FORECAST_AGE = 8  # After this many forecasts for other sizes, a bucket's is made again.
 _MIN_EXPECTED_PAIRS = 1e-3  # An expert that has had no load still needs an entry in the lookup table.
 
@@ -56,9 +63,9 @@ class Forecaster:
         self.use(settings)
         self._has_redundant = state.capacity.num_redundant > 0
         # Prefill and decoding favour different experts, so large and small batches each have their own predictor.
-        self._large_predictor = LoadPredictor(state.num_layers, state.num_experts, lag=2)
-        self._small_predictor = LoadPredictor(state.num_layers, state.num_experts, lag=1)
-        self._recent_loads = deque[Int64Array](maxlen=_NUM_SAMPLES)
+        self._large_predictor = CautiousPredictor(state.num_layers, state.num_experts, lag=2)
+        self._small_predictor = CautiousPredictor(state.num_layers, state.num_experts, lag=1)
+        self._recent_loads = deque[Int64Array](maxlen=_NUM_SCENARIOS)
         self._buckets: dict[int, _BucketHistory] = {}
         self._num_forecasts = 0
 
@@ -68,18 +75,15 @@ class Forecaster:
         self._speeds = settings.speeds
 
     def start_from(self, summary: LoadSummary) -> None:
-        self._large_predictor.history.start_from(summary)
-        self._small_predictor.history.start_from(summary)
+        self._large_predictor.start_from(summary)
+        self._small_predictor.start_from(summary)
 
     def after_small_batches(self, parts: Sequence[CountedBatch], buckets: set[int]) -> dict[int, Forecast]:
         """New forecasts for these buckets, from the small batches since the last call."""
         if not self._has_redundant:
             return {}  # Small batches use no slots, so there is nothing to choose.
         self._small_predictor.add([part.load for part in parts], sum(part.num_steps for part in parts))
-        layout = parts[-1].layout
-        never = np.zeros(len(layout.version), bool)
-        shares = self._small_predictor.shares
-        return {bucket: self._forecast(layout, shares, 2**bucket // 2, 0, never) for bucket in sorted(buckets)}
+        return {bucket: self._forecast_small(parts[-1].layout, 2**bucket // 2) for bucket in sorted(buckets)}
 
     def after_large_batches(self, batches: Sequence[CountedBatch]) -> dict[int, Forecast]:
         """New forecasts by bucket, from the large batches since the last call. There are at most two."""
@@ -89,7 +93,7 @@ class Forecaster:
             return {}
         self._num_forecasts += 1
         self._large_predictor.add([batch.load for batch in batches], len(batches))
-        self._recent_loads.extend(batch.load for batch in batches[-_NUM_SAMPLES:])
+        self._recent_loads.extend(batch.load for batch in batches[-_NUM_SCENARIOS:])
 
         bucket = min(
             (batch.routes.large_bucket for batch in batches), key=lambda seen: self._history_of(seen).last_forecast
@@ -145,6 +149,13 @@ class Forecaster:
             history.prefers_plan,
         )
 
+    def _forecast_small(self, layout: Layout, num_pairs: int) -> Forecast:
+        never = np.zeros(len(layout.version), bool)
+        forecast = self._forecast(layout, self._small_predictor, [], num_pairs, 0, never)
+        shares = self._small_predictor.shares
+        mark_worthwhile_layers(forecast, layout.physical_to_logical, shares, num_pairs, self._settings)
+        return forecast
+
     def _forecast_large(self, layout: Layout, history: _BucketHistory) -> Forecast:
         history.last_forecast = self._num_forecasts
         # The prefetch must fit beside the smallest recent batch, whose attention is the shortest.
@@ -152,18 +163,27 @@ class Forecaster:
         max_rounds = 0
         if self._settings.prefetch:
             max_rounds = self._settings.costs.hidden_rounds(num_pairs / self._settings.num_ranks)
-        return self._forecast(layout, self._large_predictor.shares, num_pairs, max_rounds, history.prefers_plan)
+        return self._forecast(
+            layout, self._large_predictor, self._recent_loads, num_pairs, max_rounds, history.prefers_plan
+        )
 
     def _forecast(
-        self, layout: Layout, predicted: FloatArray, num_pairs: int, max_rounds: int, is_planned: BoolArray
+        self,
+        layout: Layout,
+        predictor: CautiousPredictor,
+        recent_loads: Iterable[Int64Array],
+        num_pairs: int,
+        max_rounds: int,
+        is_planned: BoolArray,
     ) -> Forecast:
         forecast = Forecast.allocate(self._row_format, layout.version, self._device)
         _write_forecast(
             forecast.rows,
             self._row_format,
             layout.physical_to_logical,
-            predicted,
-            np.array([address_of(load) for load in self._recent_loads if max_rounds], np.int64),
+            predictor.shares,
+            predictor.usual_load,
+            np.array([address_of(load) for load in recent_loads], np.int64),
             float(num_pairs),
             is_planned,
             self._costs.read,
@@ -199,7 +219,8 @@ def _write_forecast(
     row_format: RowFormat,
     physical_to_logical: Int32Array,
     predicted: FloatArray,  # [layers, experts]: the predicted shares of the load.
-    recent_loads: Int64Array,  # The addresses of some batches' loads.
+    usual: FloatArray,  # [layers, experts]: the long-term load, at any scale.
+    recent_loads: Int64Array,  # The addresses of some batches' loads, oldest first.
     num_pairs: float,
     is_planned: BoolArray,
     read_cost: float,
@@ -214,12 +235,18 @@ def _write_forecast(
     if not has_redundant:
         handicaps = handicap_shares(speeds, domain_size) * domain_size / len(speeds)
     num_layers, num_experts = predicted.shape
-    loads = np.empty((num_layers, 1 + len(recent_loads), num_experts))
-    for sample in range(1 + len(recent_loads)):
+    is_hedged = num_pairs <= _MAX_HEDGED_READS * read_cost * num_experts
+    num_samples = 1 + min(len(recent_loads), _NUM_SAMPLES) if max_rounds else 1
+    # The predicted load comes first, then the recent ones from the newest on, and the usual one last.
+    num_loads = 2 + len(recent_loads) if is_hedged else num_samples
+    loads = np.empty((num_layers, num_loads, num_experts))
+    for sample in range(num_loads):
         if sample == 0:
             scaled = shares_of(predicted, num_pairs)
+        elif sample <= len(recent_loads):
+            scaled = shares_of(array_at(recent_loads[-sample], predicted.shape, np.int64), num_pairs)
         else:
-            scaled = shares_of(array_at(recent_loads[sample - 1], predicted.shape, np.int64), num_pairs)
+            scaled = shares_of(usual, num_pairs)
         for layer, expert in np.ndindex(num_layers, num_experts):
             loads[layer, sample, expert] = scaled[layer, expert] + _MIN_EXPECTED_PAIRS
 
@@ -232,9 +259,19 @@ def _write_forecast(
         source = source_in(row, row_format)
         source.fill(-1)
         expected = choose_replicas_and_shares(
-            physical_to_logical[layer], loads[layer], read_cost, max_rounds, domain_size, handicaps, source
+            physical_to_logical[layer],
+            loads[layer, :num_samples],
+            read_cost,
+            max_rounds,
+            domain_size,
+            handicaps,
+            source,
         )
         if not is_planned[layer]:
+            if is_hedged:
+                hedge_shares(
+                    with_replicas(physical_to_logical[layer], source), expected, loads[layer], read_cost, speeds
+                )
             # The table never uses a replica that has no expected load, so only planned layers prefetch those.
             for rank, slot in np.ndindex(source.shape):
                 if expected[rank, row_format.num_static + slot] <= 0:

@@ -6,15 +6,18 @@ import torch
 
 from ultraep_kernels import Plan
 from ultraep_kernels.planner import bind_plan, scratch_for
+from ultraep_kernels.remap.choose import MAX_CHOSEN_PAIRS, ChoiceInputs, bind_choose
 from ultraep_kernels.remap.count import CountBuffers, bind_count
 from ultraep_kernels.remap.lookup import bind_lookup
 from ultraep_kernels.remap.pairs import check_ids, check_padding
 from ultraep_kernels.remap.reroute import bind_reroute
 from ultraep_kernels.remap.split import bind_split
 from ultraep_kernels.support.backend import Backend
+from ultraep_vllm.balancer.choice_gain import read_times
 from ultraep_vllm.balancer.counters import DeviceCounters
 from ultraep_vllm.balancer.forecast_tables import ForecastTables
 from ultraep_vllm.balancer.host_planner import PlannerSettings
+from ultraep_vllm.balancer.id_agreement import IdAgreement
 from ultraep_vllm.balancer.ledger import CountedBatch
 from ultraep_vllm.balancer.recorder import LoadRecorder
 from ultraep_vllm.balancer.routes import Activity, BatchRoutes, Route
@@ -35,6 +38,7 @@ class ExpertRemapper:
     Attributes:
         routes: the route of each layer that has run in this batch.
         source, quota: each layer's latest plan, as in `Counts`.
+        choice_inputs: what the kernel that chooses a small batch's copies reads.
     """
 
     def __init__(
@@ -60,6 +64,7 @@ class ExpertRemapper:
         self.max_pairs = max_pairs
         self._layout_state = state
         self._device = state.device
+        self._rank = rank
         self._backend = backend
         self._forecast_interval = forecast_interval
         self._is_observer = is_observer
@@ -101,6 +106,24 @@ class ExpertRemapper:
             )
             for pairs in self.counters.pairs
         ]
+        self.choice_inputs = ChoiceInputs(
+            state.logical_to_home,
+            state.redundant_to_home,
+            read_times=self.source.new_zeros(capacity.num_ranks),
+            tables=self.forecasts.tables.flatten(0, 1),
+            is_worthwhile=self.forecasts.chooses_copies.view(-1),
+            is_allowed=self.source.new_zeros(()),
+        )
+        if capacity.num_redundant:
+            self._choose_kernel = bind_choose(
+                self.choice_inputs,
+                self.counters.pairs[0],
+                self.counters.own_checksum,
+                num_static=capacity.num_static,
+                num_local_experts=capacity.num_local_experts,
+                rank=rank,
+                backend=backend,
+            )
         self.clock = StepClock(self.counters, backend)
         self._handicaps = self.source.new_zeros(capacity.num_ranks)
 
@@ -123,9 +146,10 @@ class ExpertRemapper:
         self.forecasts.reset(self.recorder.settings)
         self.counters.clear()
         self._settings_at_capture = self.recorder.settings
-        upload(planner_handicaps(self.recorder.settings), self._handicaps)
+        self._upload_speeds()
         self.large_batches = LargeBatchSchedule(self.recorder, self.counters, self.forecasts, self._forecast_interval)
-        self._small_batches = SmallBatchSchedule(self.recorder, self.counters, self.forecasts)
+        agreement = IdAgreement(self.choice_inputs.is_allowed, logs=self._rank == 0)
+        self._small_batches = SmallBatchSchedule(self.recorder, self.counters, self.forecasts, agreement)
 
     def choose_route(self, layer: int, num_tokens: int, *, must_plan: bool = False) -> Route:
         """Choose the layer's route for a batch of this many tokens over all ranks. All ranks must agree on it."""
@@ -171,13 +195,23 @@ class ExpertRemapper:
         out: torch.Tensor,
         is_distributed: bool,
     ) -> None:
-        """Write the table's physical ids to `out`, and count them. The caller has checked `topk_ids`."""
+        """Write an unplanned batch's physical ids to `out`, and count them. The caller has checked `topk_ids`."""
         route = self.routes[layer]
         bucket = self.forecasts.layout_bucket if route.is_by_layout else route.bucket
         table_index = bucket * self._layout_state.num_layers + layer
         is_padding = self._padding_mask(is_padding)
+        if not is_distributed and self.may_choose_copies(route, topk_ids.numel()):
+            self._choose_kernel(topk_ids, is_padding, out, table_index, layer)
+            return
         look_up = self._lookup_kernels[route.is_large]
         look_up(topk_ids, is_padding, out, table_index, layer, is_distributed, *self._switch_of(layer))
+
+    def may_choose_copies(self, route: Route, num_pairs: int) -> bool:
+        """Whether such a batch, if every rank sees all of it, launches the kernel that can choose its copies.
+
+        No cost has a part in this, because a rank that replays an old graph must agree with one that runs eagerly.
+        """
+        return self._layout_state.capacity.num_redundant > 0 and not route.is_large and num_pairs <= MAX_CHOSEN_PAIRS
 
     def end_batch(self, *, ends_step: bool = False) -> CountedBatch | None:
         """Hand the batch to the recorder, and let any forecast that is due take effect. Returns it if it was large.
@@ -221,12 +255,16 @@ class ExpertRemapper:
         if self.recorder.settings.costs != self._planners_costs:
             self._planners = {}
             self._planners_costs = self.recorder.settings.costs
-        upload(planner_handicaps(self.recorder.settings), self._handicaps)
+        self._upload_speeds()
 
     def reset(self) -> None:
         """Drop the counters and the history, such as those of the warm-up, and follow the recorder's settings."""
         self.recorder.reset()
         self._reset_own_state()
+
+    def _upload_speeds(self) -> None:
+        upload(planner_handicaps(self.recorder.settings), self._handicaps)
+        upload(read_times(self.recorder.settings), self.choice_inputs.read_times)
 
     def _on_new_layout(self, old: Layout, layers: list[int]) -> None:
         for layer in layers:

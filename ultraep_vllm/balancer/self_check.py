@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ultraep_kernels import Plan
+from ultraep_kernels.remap.choose import choose_on_cpu
 from ultraep_kernels.weight_copy import ON_DEMAND_PROGRAMS, PREFETCH_PROGRAMS, bind_weight_copy
 from ultraep_kernels.weight_copy.state import MIN_REPLICAS
 from ultraep_vllm.balancer.balancer import Balancer
@@ -26,6 +27,7 @@ from ultraep_vllm.distributed.side_stream import make_side_stream
 # The checked batch is large enough to have load to move, and small enough to be quick.
 _MIN_CHECKED_TOKENS = 256
 _MAX_CHECKED_TOKENS = 8192
+_DECODED_TOKENS = 16
 
 
 class _TestCopy(NamedTuple):
@@ -149,6 +151,7 @@ def check_plans(balancer: Balancer, group: ExpertParallelGroup, max_tokens: int)
         remapper.look_up(0, topk_ids, None, ids_by_table, is_distributed=False)
     plan = (remapper.source[0].tolist(), remapper.quota[0].tolist())
     _compile_host_code(remapper)
+    is_choice_right = balancer.slots is None or _chooses_as_the_cpu(remapper, topk_ids[:_DECODED_TOKENS], group.rank)
 
     all_plans = group.gather(plan)
     with group.together():
@@ -156,6 +159,8 @@ def check_plans(balancer: Balancer, group: ExpertParallelGroup, max_tokens: int)
             raise _kernel_fault("the device's plan differs from the CPU's")
         if plan != all_plans[0]:
             raise _kernel_fault("its plan differs from rank 0's")
+        if not is_choice_right:
+            raise _kernel_fault("the device's choice of copies differs from the CPU's")
         if balancer.slots is None:
             return
         physical_to_logical, rows = _first_layer_experts(state, balancer.slots.bank, expected_source)
@@ -166,6 +171,37 @@ def check_plans(balancer: Balancer, group: ExpertParallelGroup, max_tokens: int)
         pairs = np.bincount(ids_by_plan.ravel(), minlength=physical_to_logical.size).reshape(physical_to_logical.shape)
         if (pairs[:, rows] != expected_pairs).any():
             raise _kernel_fault("the replicas' loads differ from their quotas")
+
+
+def _chooses_as_the_cpu(remapper: ExpertRemapper, topk_ids: torch.Tensor, rank: int) -> bool:
+    """Turn on the choice of a small batch's copies for one launch, if the layout has any to choose from."""
+    route = remapper.forecasts.route(0, num_tokens=0)
+    if not remapper.may_choose_copies(route, topk_ids.numel()):
+        return True
+    inputs = remapper.choice_inputs
+    inputs.is_allowed.fill_(1)
+    inputs.is_worthwhile.fill_(1)
+    on_device = torch.empty_like(topk_ids)
+    remapper.choose_route(0, num_tokens=0)
+    remapper.look_up(0, topk_ids, None, on_device, is_distributed=False)
+    remapper.reset()
+
+    state = remapper.recorder.layout_state
+    capacity = state.capacity
+    on_cpu = np.empty(topk_ids.shape, np.int32)
+    choose_on_cpu(
+        topk_ids.cpu().numpy(),
+        np.zeros(0, bool),
+        on_cpu,
+        state.layout.logical_to_home[0],
+        state.layout.redundant_to_home[0],
+        inputs.read_times.cpu().numpy(),
+        np.zeros((capacity.num_ranks, capacity.num_static), np.int32),
+        rank,
+        capacity.num_static,
+        capacity.num_local_experts,
+    )
+    return np.array_equal(on_device.cpu().numpy(), on_cpu)
 
 
 def _compile_host_code(remapper: ExpertRemapper) -> None:

@@ -14,6 +14,7 @@ Every rank runs this code and must get the same bits, so it uses only + - * and 
 import numpy as np
 
 from ultraep_kernels.support.jit import cached_njit
+from ultraep_vllm.balancer.chains import move_along_chains
 from ultraep_vllm.common.arrays import FloatArray, Int32Array
 
 # A sweep splits every expert's load anew. A few run between the choices of replicas, and more at the end.
@@ -117,6 +118,7 @@ def choose_replicas_and_shares(
             _split_expert(copies, loads[sample, expert], row_load[sample], rank_time[sample], read_cost, order)
 
     _sweep(locations, num_copies, loads[0], row_load[0], rank_time[0], read_cost, order, _FINAL_SWEEPS, mean_time)
+    move_along_chains(physical_to_logical, locations, num_copies, row_load[0], rank_time[0], read_cost)
     _hedge_busiest_ranks(locations, num_copies, row_load[0], rank_time[0], read_cost)
     return np.asarray(row_load[0])
 

@@ -84,18 +84,19 @@ def write_expert_times(
         seconds = ticks[:, index] * TICK_SECONDS
         if not seconds.any() or not pairs.any():
             continue
+        expert_load = _load_of_each_rows_expert(record.expert[layer], load[layer])
         full_speed_seconds = seconds * speeds
         for rank in range(num_ranks):
             overhead = overhead_seconds * np.count_nonzero(pairs[rank])
             full_speed_seconds[rank] -= min(overhead, _MAX_OVERHEAD_SHARE * full_speed_seconds[rank])
         time_deviations = full_speed_seconds - full_speed_seconds.mean()
         for column, factor in enumerate(READ_FACTORS):
-            work = _rank_work(pairs, num_steps, read_cost * factor)
+            work = _rank_work(pairs, expert_load, num_steps, read_cost * factor)
             work_deviations = work - work.mean()
             sample[SQUARED_WORK_DEVIATIONS + column] += (work_deviations * work_deviations).sum()
             sample[DEVIATION_PRODUCTS + column] += (work_deviations * time_deviations).sum()
 
-        work = _rank_work(pairs, num_steps, read_cost)
+        work = _rank_work(pairs, expert_load, num_steps, read_cost)
         sample[SLOWEST_SECONDS] += seconds.max()
         sample[TOTAL_SECONDS] += full_speed_seconds.sum()
         sample[TOTAL_WORK] += work.sum()
@@ -137,6 +138,7 @@ def write_layout_saving(
 @cached_njit(nogil=True)
 def work_saved_in_small_batches(
     pairs: Int32Array,
+    logical: Int32Array,
     load: Int64Array,
     unbalanced_rank: Int64Array,
     num_steps: int,
@@ -146,20 +148,27 @@ def work_saved_in_small_batches(
     """What the layout took off the slowest ranks. Only the sum of the batches is known, so each is taken as random."""
     saved_work = 0.0
     for layer in range(len(pairs)):
+        expert_load = _load_of_each_rows_expert(logical[layer], load[layer])
         unbalanced = np.zeros((2, len(speeds)))
         for expert, rank in enumerate(unbalanced_rank[layer]):
-            _add_expert(unbalanced, rank, load[layer, expert] / num_steps, read_cost, speeds[rank])
+            _add_expert(
+                unbalanced, rank, expected_time(load[layer, expert] / num_steps, read_cost), read_cost, speeds[rank]
+            )
         served = np.zeros((2, len(speeds)))
         for rank, row in np.ndindex(pairs[layer].shape):
-            _add_expert(served, rank, pairs[layer, rank, row] / num_steps, read_cost, speeds[rank])
+            time = _copy_time(pairs[layer, rank, row] / num_steps, expert_load[rank, row] / num_steps, read_cost)
+            if _takes_turns(pairs[layer, rank, row] / num_steps, expert_load[rank, row] / num_steps, read_cost):
+                # Its turns make up for the others' chance, so they add no variance. What they take off is not known.
+                served[0, rank] += time / speeds[rank]
+            else:
+                _add_expert(served, rank, time, read_cost, speeds[rank])
         saved_work += num_steps * (_expected_maximum(unbalanced) - _expected_maximum(served))
     return saved_work
 
 
 @cached_njit(nogil=True)
-def _add_expert(moments: FloatArray, rank: int, mean_load: float, read_cost: float, speed: float) -> None:
+def _add_expert(moments: FloatArray, rank: int, time: float, read_cost: float, speed: float) -> None:
     """`moments` is the mean and the variance of each rank's time in one step."""
-    time = expected_time(mean_load, read_cost)
     moments[0, rank] += time / speed
     # A cold expert either reads its weights or does not. A hot one's load follows Poisson's law.
     moments[1, rank] += (time * (read_cost - time) if time < read_cost else time) / (speed * speed)
@@ -177,15 +186,40 @@ def _expected_maximum(moments: FloatArray) -> float:
 
 
 @cached_njit(nogil=True)
-def _rank_work(pairs: FloatArray, num_steps: int, read_cost: float) -> FloatArray:
+def _rank_work(pairs: FloatArray, expert_load: FloatArray, num_steps: int, read_cost: float) -> FloatArray:
     """[ranks], from each physical expert's load [ranks, rows] over `num_steps` steps."""
     work = np.zeros(len(pairs))
     for rank, row in np.ndindex(pairs.shape):
         if num_steps > 1:
-            work[rank] += num_steps * expected_time(pairs[rank, row] / num_steps, read_cost)
+            work[rank] += num_steps * _copy_time(
+                pairs[rank, row] / num_steps, expert_load[rank, row] / num_steps, read_cost
+            )
         elif pairs[rank, row]:
             work[rank] += max(float(pairs[rank, row]), read_cost)
     return work
+
+
+@cached_njit(nogil=True)
+def _load_of_each_rows_expert(logical: Int32Array, load: Int64Array) -> FloatArray:
+    """[ranks, rows]: the load of each physical expert's logical expert."""
+    expert_load = np.zeros(logical.shape)
+    for rank, row in np.ndindex(logical.shape):
+        expert_load[rank, row] = load[logical[rank, row]]
+    return expert_load
+
+
+@cached_njit(nogil=True)
+def _copy_time(copy_load: float, expert_load: float, read_cost: float) -> float:
+    """A physical expert's mean time, from its own mean load and that of its logical expert."""
+    if _takes_turns(copy_load, expert_load, read_cost):
+        return float(expected_time(expert_load, read_cost)) * copy_load / expert_load
+    return float(expected_time(copy_load, read_cost))
+
+
+@cached_njit(inline="always")
+def _takes_turns(copy_load: float, expert_load: float, read_cost: float) -> bool:
+    """A forecast splits no load so far under a read. If several copies had some of it, each batch chose one."""
+    return 0 < copy_load < expert_load < read_cost / 2
 
 
 @cached_njit(nogil=True)

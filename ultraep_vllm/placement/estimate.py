@@ -3,10 +3,12 @@
 Every time is in token-expert pairs, the unit of `Costs`.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
+from ultraep_kernels.remap.choose import MAX_CHOSEN_PAIRS
 from ultraep_kernels.support.jit import cached_njit
 from ultraep_vllm.common.arrays import FloatArray, Int64Array
 from ultraep_vllm.common.settings import ResolvedSettings
@@ -39,6 +41,8 @@ def copy_waits(settings: ResolvedSettings, num_pairs: FloatArray) -> FloatArray:
     # A copy on demand needs a plan. That is an extra cost, unless every batch is planned anyway.
     paid_anyway = costs.plan_delay(0, mean_load) if settings.route == "plan" else 0
     waits = costs.plan_delay(rounds, mean_load) - paid_anyway
+    if settings.route == "table":
+        waits = np.full(waits.shape, np.inf)
     if settings.prefetch:
         waits = np.minimum(waits, costs.delay(rounds, mean_load))
     is_large = num_pairs >= settings.min_tokens * settings.top_k
@@ -48,9 +52,26 @@ def copy_waits(settings: ResolvedSettings, num_pairs: FloatArray) -> FloatArray:
 @cached_njit()
 def expected_time(mean_load: float, read_cost: float) -> float:
     """A physical expert's mean time. It takes at least one read of its weights, except in a batch with no load."""
-    # The chance of no load is exp(-mean_load). A series stands in, because processors round `exp` in different ways.
-    exp_of_load = 1 + mean_load * (1 + mean_load * (1 / 2 + mean_load / 6))
-    return max(mean_load, read_cost - read_cost / exp_of_load)
+    return max(mean_load, read_cost * float(chance_of_load(mean_load)))
+
+
+@cached_njit(inline="always")
+def chance_of_load(mean_load: float) -> float:
+    """1 - exp(-mean_load). A series stands in, because processors round `exp` in different ways."""
+    return 1 - 1 / (1 + mean_load * (1 + mean_load * (1 / 2 + mean_load / 6)))
+
+
+@cached_njit()
+def is_only_reads(load: FloatArray, read_cost: float) -> bool:
+    """Whether batches of this mean load [experts] take one read for each active expert, whose copy they can choose."""
+    return bool(load.max() < read_cost and load.sum() <= MAX_CHOSEN_PAIRS)
+
+
+@functools.cache
+def uniform_draws(num_samples: int, width: int) -> FloatArray:
+    """[samples, width], the same on every rank. Each column has one draw in each equal part of the range 0 to 1."""
+    draws = np.tile((np.arange(num_samples) + 0.5) / num_samples, (width, 1))
+    return np.ascontiguousarray(np.random.default_rng(0).permuted(draws, axis=1).T)
 
 
 @cached_njit(inline="always")

@@ -100,8 +100,14 @@ def search_with_new_copies(
     hottest_first = _hottest_first(load)
 
     # 1. Choose the experts to replicate, and the ranks of their copies.
-    num_copies = choose_num_copies(load, _count(current, num_experts), num_rows.sum(), num_ranks)
-    num_busy = _num_busy_copies(load, num_copies, read_cost)
+    # If no load is worth splitting, any one of an expert's copies takes its read, however hot the expert is.
+    takes_turns = load[hottest_first[0]] < read_cost
+    worth = load.copy()
+    if takes_turns:
+        for expert in range(num_experts):
+            worth[expert] = expected_time(load[expert], read_cost)
+    num_copies = choose_num_copies(worth, _count(current, num_experts), num_rows.sum(), num_ranks)
+    num_busy = num_copies.copy() if takes_turns else _num_busy_copies(load, num_copies, read_cost)
     replicated = _with_copies_between(hottest_first, num_copies, 2, num_ranks)
     copy_to_rank = copies_to_keep(current, num_rows, replicated, num_copies, domain_size)
     place_new_copies(copy_to_rank, num_rows, replicated, load, num_copies, num_busy, domain_size)
@@ -111,6 +117,9 @@ def search_with_new_copies(
         num_copies[expert] = max(_count(copy_to_rank[index : index + 1], num_ranks).sum(), 1)
         num_busy[expert] = min(num_busy[expert], num_copies[expert])
     expert_size = _expert_size(load, num_copies, num_busy, read_cost)
+    if takes_turns:
+        for expert in replicated:
+            expert_size[expert, TIME] = worth[expert] / num_copies[expert]
     layout = np.full((num_ranks, num_static), -1)
     size = np.zeros((num_ranks, num_static, NUM_MEASURES))
     next_row = np.zeros(num_ranks, np.int64)

@@ -16,7 +16,15 @@ from ultraep_kernels.support.jit import cached_njit
 from ultraep_vllm.common.arrays import FloatArray, Int32Array, Int64Array
 from ultraep_vllm.common.settings import ResolvedSettings
 from ultraep_vllm.core.history import LoadSummary
-from ultraep_vllm.placement.estimate import LayerModel, copy_waits, expected_time, layer_time
+from ultraep_vllm.placement.estimate import (
+    LayerModel,
+    chance_of_load,
+    copy_waits,
+    expected_time,
+    is_only_reads,
+    layer_time,
+    uniform_draws,
+)
 from ultraep_vllm.placement.layout_search import search_from_current, search_with_new_copies, swaps_in_next_stage
 from ultraep_vllm.placement.summation import pairwise_sum
 from ultraep_vllm.placement.swaps import even_out
@@ -39,6 +47,8 @@ _ASYNC_MOVE_SHARE = 1 / 8
 # A layout is judged on scenarios in which each expert's load grows or shrinks by a factor of up to one plus these.
 # On the history alone a redundant expert would be worth nothing, because swaps can fit any one load.
 _MAX_DRIFTS = np.arange(8) / 5
+# In the smallest batches a redundant expert evens out chance, so the scenarios are this many random batches instead.
+_NUM_RANDOM_BATCHES = 64
 
 
 def move_price(settings: ResolvedSettings, move_time: float | None = None, *, is_async: bool = True) -> float:
@@ -78,6 +88,7 @@ class RebalancePolicy:
             layout,
             load,
             _drift_factors(num_experts),
+            uniform_draws(_NUM_RANDOM_BATCHES, num_experts),
             copy_waits(self.settings, load.sum(1)),
             float(self.settings.costs.read),
             self.settings.domain_size,
@@ -109,6 +120,7 @@ def _rearrange_layers(
     layouts: Int64Array,
     loads: FloatArray,
     drift_factors: FloatArray,
+    draws: FloatArray,
     waits: FloatArray,
     read_cost: float,
     domain_size: int,
@@ -121,9 +133,12 @@ def _rearrange_layers(
         load = loads[layer]
         if pairwise_sum(load) == 0:
             continue
-        scenario_times = _scenario_times(load, drift_factors, read_cost)
-        model = LayerModel(scenario_times, waits[layer], read_cost, domain_size, speeds)
         layout = layouts[layer]
+        if _num_rows(layout).sum() > len(load) and is_only_reads(load, read_cost):
+            scenario_times = _random_reads(load, draws, read_cost)
+        else:
+            scenario_times = _scenario_times(load, drift_factors, read_cost)
+        model = LayerModel(scenario_times, waits[layer], read_cost, domain_size, speeds)
         current = layout.copy()
         # The search repeats until nothing pays, so that the next check moves nothing if the traffic stays the same.
         while True:
@@ -144,6 +159,17 @@ def _scenario_times(load: FloatArray, drift_factors: FloatArray, read_cost: floa
         scale = pairwise_sum(load) / pairwise_sum(drifted)
         for expert in range(len(load)):
             times[scenario, expert] = expected_time(drifted[expert] * scale, read_cost)
+    return times
+
+
+@cached_njit()
+def _random_reads(load: FloatArray, draws: FloatArray, read_cost: float) -> FloatArray:
+    """[batches, experts]: a read for each expert that is active. `draws` has that shape."""
+    times = np.zeros(draws.shape)
+    for batch in range(len(draws)):
+        for expert in range(len(load)):
+            if draws[batch, expert] < chance_of_load(load[expert]):
+                times[batch, expert] = read_cost
     return times
 
 

@@ -1,7 +1,8 @@
 """Take recorded batches through the server's own balancing code, with its history, its forecasts and its plans.
 
 A trace has each expert's load but not each token's ids. So the simulation writes the counts that the counting kernel
-and the lookup kernel would have written, and runs everything else as a server does.
+and the lookup kernel would have written, and runs everything else as a server does. It takes every rank to see the
+whole of a small batch, with the same ids.
 """
 
 import math
@@ -12,12 +13,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ultraep_kernels.remap.copy_search import search_on_cpu
 from ultraep_kernels.remap.pairs import MAX_PAIRS
 from ultraep_vllm.balancer.batch_load import describe
+from ultraep_vllm.balancer.choice_gain import choice_time
 from ultraep_vllm.balancer.forecast import Forecast
 from ultraep_vllm.balancer.ledger import CountedBatch
 from ultraep_vllm.balancer.recorder import LoadRecorder
 from ultraep_vllm.balancer.remapper import ExpertRemapper
+from ultraep_vllm.balancer.routes import Route
 from ultraep_vllm.common.arrays import BoolArray, FloatArray, Int32Array, by_layer, sum_into
 from ultraep_vllm.common.costs import Costs
 from ultraep_vllm.common.report import BatchRecords, concatenate
@@ -43,7 +47,7 @@ class Outcome:
     copies: FloatArray  # All experts that were copied between ranks.
     on_demand_copies: FloatArray  # The copies that started after the router, which the layer waits for.
     on_demand_rounds: FloatArray  # The on-demand copies in series on the busiest link.
-    delay: FloatArray  # All that the experts wait for: the plan, and the copies that nothing hides.
+    delay: FloatArray  # All that the experts wait for: the plan or the choice, and the copies that nothing hides.
     is_planned: BoolArray
 
     @classmethod
@@ -147,13 +151,35 @@ class Simulation:
         if uses_table.any():
             forecast = remapper.forecasts.as_on_device(routes[0].bucket)
             table_pairs = self._sample_table(load * uses_table[:, None], forecast)
+            choice_times = self._choose_copies(load, routes[0], num_tokens * settings.top_k, table_pairs)
             remapper.counters.pairs.numpy()[int(routes[0].is_large)] += table_pairs
 
         if large_batch := remapper.end_batch():
             return large_batch
-        return self._record_of_small_batch(table_pairs)
+        return self._record_of_small_batch(table_pairs, choice_times)
 
-    def _record_of_small_batch(self, pairs: Int32Array) -> BatchRecords:
+    def _choose_copies(self, load: Int32Array, route: Route, num_pairs: int, pairs: Int32Array) -> FloatArray:
+        """Rewrite the table's `pairs` in the layers that choose their copies. Returns each layer's time for that."""
+        times = np.zeros(len(load))
+        if not self._remapper.may_choose_copies(route, num_pairs):
+            return times
+        layout = self.layout_state.layout
+        inputs = self._remapper.choice_inputs
+        static_loads = layout.load_by_static_id(load)
+        layers = np.flatnonzero(self._remapper.forecasts.chooses_copies[route.bucket].numpy())
+        num_moves = np.zeros(len(load))
+        for layer in layers:
+            active_homes = np.flatnonzero(static_loads[layer])
+            holders = np.full_like(static_loads[layer], -1)
+            holders[active_homes] = active_homes
+            num_moves[layer] = search_on_cpu(holders, layout.redundant_to_home[layer], inputs.read_times.numpy())
+            ranks, rows = np.divmod(holders[active_homes], layout.num_static)
+            pairs[layer] = 0
+            pairs[layer, ranks, rows] = static_loads[layer, active_homes]
+        times[layers] = choice_time(self.recorder.settings.costs, num_pairs, num_moves[layers])
+        return times
+
+    def _record_of_small_batch(self, pairs: Int32Array, choice_times: FloatArray) -> BatchRecords:
         state = self.layout_state
         no_replicas = np.full(pairs[..., state.capacity.num_static :].shape, -1, np.int32)
         is_planned = np.zeros(len(pairs), bool)
@@ -162,6 +188,7 @@ class Simulation:
         record, _, _ = describe(
             pairs, no_replicas, no_replicas, is_planned, layout, state.unbalanced_rank, ledger.costs, ledger.speeds
         )
+        record.times[:, 2] += choice_times
         return BatchRecords(*(array[None] for array in record))
 
     def _sample_table(self, load: Int32Array, forecast: Forecast) -> Int32Array:

@@ -267,17 +267,8 @@ def lookup_kernel(
     token = pairs // top_k
     is_valid = (logical_id >= 0) & (logical_id < num_experts)
     expert = tl.where(is_valid, logical_id, 0).to(tl.int32)
-    pair_hash = (token & _TOKEN_MASK) * _TOKEN_STEP + expert * _EXPERT_STEP + rank * is_distributed * _RANK_STEP
-    pair_hash %= _HASH_RANGE
-
     table = tables + table_index * table_stride
-    entry = num_experts + tl.load(table + expert)
-    # Each pair steps to its next entry until the entry's limit is above its hash.
-    step = (pair_hash >= tl.load(table + entry)).to(tl.int32)
-    while tl.max(step, 0) > 0:
-        entry += step
-        step = (pair_hash >= tl.load(table + entry)).to(tl.int32)
-    chosen = tl.load(table + entry + NUM_RANKS * TABLE_ROWS)
+    chosen = look_up_pairs(table, token, expert, rank * is_distributed, num_experts, NUM_RANKS * TABLE_ROWS)
 
     holder = chosen // TABLE_ROWS
     row = chosen % TABLE_ROWS
@@ -286,3 +277,24 @@ def lookup_kernel(
     is_ours_to_count = (is_distributed != 0) | (holder == rank)
     is_counted = is_written & is_valid & is_ours_to_count & is_real_token(is_padding, mask_length, token)
     tl.atomic_add(loads + load_index * NUM_RANKS * TABLE_ROWS + chosen, 1, mask=is_counted, sem="relaxed")
+
+
+@triton.jit
+def look_up_pairs(
+    table: tl.tensor,
+    token: tl.tensor,
+    expert: tl.tensor,
+    hashed_rank: tl.tensor,  # It is 0 unless the batch is distributed.
+    num_experts: tl.tensor,
+    NUM_PHYSICAL: tl.constexpr,
+) -> tl.tensor:
+    """Each pair's physical expert, as the table numbers it."""
+    pair_hash = (token & _TOKEN_MASK) * _TOKEN_STEP + expert * _EXPERT_STEP + hashed_rank * _RANK_STEP
+    pair_hash %= _HASH_RANGE
+    entry = num_experts + tl.load(table + expert)
+    # Each pair steps to its next entry until the entry's limit is above its hash.
+    step = (pair_hash >= tl.load(table + entry)).to(tl.int32)
+    while tl.max(step, 0) > 0:
+        entry += step
+        step = (pair_hash >= tl.load(table + entry)).to(tl.int32)
+    return tl.load(table + entry + NUM_PHYSICAL)
