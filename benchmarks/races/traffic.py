@@ -123,6 +123,7 @@ RACE_TO_TARGET: dict[Race, float | None] = {
     Race("decoding", ranks=8, domain_size=8, redundant=8, tokens=32): 0.873,  # 8% under EPLB's time.
     Race("decoding", ranks=8, domain_size=8, redundant=8, tokens=64): None,
     Race("decoding", ranks=8, domain_size=8, redundant=8, tokens=128): None,
+    Race("decoding", ranks=8, domain_size=8, redundant=16, tokens=32): None,
     Race("decoding", ranks=8, domain_size=8, redundant=32, tokens=32): None,
     Race("steady", ranks=8, domain_size=8, redundant=8, tokens=32): None,
     Race("steady", ranks=8, domain_size=8, redundant=8, tokens=256): 0.95,

@@ -162,4 +162,4 @@ def test_a_choice_for_32_tokens_on_8_ranks_is_short(device):
     for _ in range(10):
         chooser.run(Batch.random(random, 32, 8, np.arange(256), 256, messy=False))
         lengths.append(gpu.installed().stats["choose_kernel"].longest_warp)
-    assert np.mean(lengths) < 900
+    assert np.mean(lengths) < 650

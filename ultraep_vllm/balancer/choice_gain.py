@@ -16,7 +16,11 @@ from ultraep_vllm.placement.estimate import chance_of_load, uniform_draws
 CHOICE_SECONDS = 1.5e-6
 SECONDS_PER_PAIR = 1e-9
 SECONDS_PER_MOVE = 0.25e-6
-_NUM_SAMPLES = 32
+# With more redundant experts than this, the search ends unfinished, and judging it takes the host too long.
+_MAX_REDUNDANT = 64
+# More redundant experts make a sample dearer, and the gain clearer.
+_MAX_SAMPLES = 32
+_SAMPLED_REDUNDANT = 512
 
 
 def read_times(settings: ResolvedSettings) -> Int32Array:
@@ -34,14 +38,15 @@ def mark_worthwhile_layers(
     forecast: Forecast, physical_to_logical: Int32Array, shares: FloatArray, num_pairs: int, settings: ResolvedSettings
 ) -> None:
     """Set `CHOOSES_COPIES` where the choice beats the forecast's table on random batches of these shares."""
-    if num_pairs > MAX_CHOSEN_PAIRS:
+    if num_pairs > MAX_CHOSEN_PAIRS or not 0 < settings.num_redundant <= _MAX_REDUNDANT:
         return
+    num_samples = min(_SAMPLED_REDUNDANT // settings.num_redundant, _MAX_SAMPLES)
     savings, num_moves = _sample_savings(
         forecast.rows,
         forecast.row_format,
         physical_to_logical,
         shares * num_pairs,
-        uniform_draws(_NUM_SAMPLES, physical_to_logical[0].size),
+        uniform_draws(num_samples, physical_to_logical[0].size),
         read_times(settings),
         float(settings.costs.read),
     )

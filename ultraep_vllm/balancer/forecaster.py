@@ -37,7 +37,8 @@ _SAVING_DECAY = 0.9  # Each batch keeps this share of the earlier evidence on wh
 _NUM_SAMPLES = 4  # This many recent batches show how much the load varies.
 _NUM_SCENARIOS = 12  # A table is hedged on up to this many recent batches.
 # It is hedged only up to this mean load of an expert, in reads. Beyond that, loads split as finely as one likes.
-_MAX_HEDGED_READS = 2
+_MAX_HEDGED_READS = 4
+_MAX_HEDGED_RANKS = 64  # With more, a forecast would take so long that a step might wait for it.
 _MAX_FORECAST_AGE = 8  # After this many forecasts for other sizes, a bucket's is made again.
 _MIN_EXPECTED_PAIRS = 1e-3  # An expert that has had no load still needs an entry in the lookup table.
 
@@ -66,6 +67,7 @@ class Forecaster:
         self._large_predictor = CautiousPredictor(state.num_layers, state.num_experts, lag=2)
         self._small_predictor = CautiousPredictor(state.num_layers, state.num_experts, lag=1)
         self._recent_loads = deque[Int64Array](maxlen=_NUM_SCENARIOS)
+        self._recent_small_loads = deque[Int64Array](maxlen=_NUM_SCENARIOS // 2)
         self._buckets: dict[int, _BucketHistory] = {}
         self._num_forecasts = 0
 
@@ -83,6 +85,7 @@ class Forecaster:
         if not self._has_redundant:
             return {}  # Small batches use no slots, so there is nothing to choose.
         self._small_predictor.add([part.load for part in parts], sum(part.num_steps for part in parts))
+        self._recent_small_loads.extend(part.load for part in parts)
         return {bucket: self._forecast_small(parts[-1].layout, 2**bucket // 2) for bucket in sorted(buckets)}
 
     def after_large_batches(self, batches: Sequence[CountedBatch]) -> dict[int, Forecast]:
@@ -151,7 +154,9 @@ class Forecaster:
 
     def _forecast_small(self, layout: Layout, num_pairs: int) -> Forecast:
         never = np.zeros(len(layout.version), bool)
-        forecast = self._forecast(layout, self._small_predictor, [], num_pairs, 0, never)
+        forecast = self._forecast(
+            layout, self._small_predictor, self._recent_small_loads, num_pairs, 0, never, is_small=True
+        )
         shares = self._small_predictor.shares
         mark_worthwhile_layers(forecast, layout.physical_to_logical, shares, num_pairs, self._settings)
         return forecast
@@ -175,6 +180,8 @@ class Forecaster:
         num_pairs: int,
         max_rounds: int,
         is_planned: BoolArray,
+        *,
+        is_small: bool = False,
     ) -> Forecast:
         forecast = Forecast.allocate(self._row_format, layout.version, self._device)
         _write_forecast(
@@ -184,6 +191,7 @@ class Forecaster:
             predictor.shares,
             predictor.usual_load,
             np.array([address_of(load) for load in recent_loads], np.int64),
+            is_small,
             float(num_pairs),
             is_planned,
             self._costs.read,
@@ -221,6 +229,7 @@ def _write_forecast(
     predicted: FloatArray,  # [layers, experts]: the predicted shares of the load.
     usual: FloatArray,  # [layers, experts]: the long-term load, at any scale.
     recent_loads: Int64Array,  # The addresses of some batches' loads, oldest first.
+    is_small: bool,
     num_pairs: float,
     is_planned: BoolArray,
     read_cost: float,
@@ -235,20 +244,10 @@ def _write_forecast(
     if not has_redundant:
         handicaps = handicap_shares(speeds, domain_size) * domain_size / len(speeds)
     num_layers, num_experts = predicted.shape
-    is_hedged = num_pairs <= _MAX_HEDGED_READS * read_cost * num_experts
+    is_hedged = num_pairs <= _MAX_HEDGED_READS * read_cost * num_experts and row_format.num_ranks <= _MAX_HEDGED_RANKS
     num_samples = 1 + min(len(recent_loads), _NUM_SAMPLES) if max_rounds else 1
-    # The predicted load comes first, then the recent ones from the newest on, and the usual one last.
-    num_loads = 2 + len(recent_loads) if is_hedged else num_samples
-    loads = np.empty((num_layers, num_loads, num_experts))
-    for sample in range(num_loads):
-        if sample == 0:
-            scaled = shares_of(predicted, num_pairs)
-        elif sample <= len(recent_loads):
-            scaled = shares_of(array_at(recent_loads[-sample], predicted.shape, np.int64), num_pairs)
-        else:
-            scaled = shares_of(usual, num_pairs)
-        for layer, expert in np.ndindex(num_layers, num_experts):
-            loads[layer, sample, expert] = scaled[layer, expert] + _MIN_EXPECTED_PAIRS
+    num_recent = len(recent_loads) if is_hedged else num_samples - 1
+    loads = _scenarios(predicted, usual, recent_loads[len(recent_loads) - num_recent :], is_small, num_pairs)
 
     for layer in range(num_layers):
         row = rows[layer]
@@ -278,3 +277,29 @@ def _write_forecast(
                     source[rank, slot] = -1
         write_row(row, row_format, physical_to_logical[layer], expected)
         add_handicaps_to_hints(row, row_format, handicaps, domain_size)
+
+
+@cached_njit(nogil=True)
+def _scenarios(
+    predicted: FloatArray, usual: FloatArray, recent_loads: Int64Array, is_mirrored: bool, num_pairs: float
+) -> FloatArray:
+    """[layers, scenarios, experts]: the predicted load, the recent ones from the newest on, and the usual one.
+
+    A forecast for small batches is used long after its loads, which then show only how far batches stray, and not in
+    which direction. So each may be mirrored at the prediction too.
+    """
+    num_layers, num_experts = predicted.shape
+    num_recent = len(recent_loads)
+    loads = np.empty((num_layers, 2 + num_recent * (1 + is_mirrored), num_experts))
+    for scenario in range(2 + num_recent):
+        is_recent = 0 < scenario <= num_recent
+        if is_recent:
+            scaled = shares_of(array_at(recent_loads[-scenario], predicted.shape, np.int64), num_pairs)
+        else:
+            scaled = shares_of(usual if scenario else predicted, num_pairs)
+        for layer, expert in np.ndindex(num_layers, num_experts):
+            loads[layer, scenario, expert] = scaled[layer, expert] + _MIN_EXPECTED_PAIRS
+            if is_recent and is_mirrored:
+                mirrored = 2 * loads[layer, 0, expert] - scaled[layer, expert]
+                loads[layer, 1 + num_recent + scenario, expert] = max(mirrored, _MIN_EXPECTED_PAIRS)
+    return loads

@@ -93,9 +93,11 @@ def _make_best_move(
     for power_sum in power_sums:
         best_cost += _root(power_sum) * (1 - _MIN_GAIN)
     best_part = 0.0
+    # A load that is under one read in every scenario moves only as a whole.
+    num_steps = len(_STEPS) if expert_load.max() > read_cost else 1
     # One more pass than there are steps applies the best of them.
-    for attempt in range(len(_STEPS) + 1):
-        is_applied = attempt == len(_STEPS)
+    for attempt in range(num_steps + 1):
+        is_applied = attempt == num_steps
         part = best_part if is_applied else _STEPS[attempt] * held[0]
         if part == 0:
             break

@@ -110,7 +110,7 @@ def search_with_new_copies(
     num_busy = num_copies.copy() if takes_turns else _num_busy_copies(load, num_copies, read_cost)
     replicated = _with_copies_between(hottest_first, num_copies, 2, num_ranks)
     copy_to_rank = copies_to_keep(current, num_rows, replicated, num_copies, domain_size)
-    place_new_copies(copy_to_rank, num_rows, replicated, load, num_copies, num_busy, domain_size)
+    place_new_copies(copy_to_rank, num_rows, replicated, load, num_copies, num_busy, domain_size, takes_turns)
 
     # 2. Put those copies into the first rows of their ranks. Some copies may have found no room.
     for index, expert in enumerate(replicated):

@@ -97,12 +97,14 @@ def place_new_copies(
     num_copies: Int64Array,
     num_busy: Int64Array,
     domain_size: int,
+    takes_turns: bool,
 ) -> None:
     """Give a rank to each copy that has none, as far as there is room.
 
     copy_to_rank: [replicated, ranks], from `copies_to_keep`. It is completed in place.
     num_rows: [ranks], how many static experts each rank may hold.
     load, num_copies, num_busy: [experts]. An expert's first `num_busy` copies will get load. The others are idle.
+    takes_turns: whether each copy passes on a read at most. It then matters more to join new pairs of ranks.
     """
     num_ranks = len(num_rows)
     num_free = num_rows.copy()
@@ -110,6 +112,7 @@ def place_new_copies(
     copies_on_rank = np.zeros((num_ranks, 2))  # The busy copies, and the idle ones.
     rank_load = np.zeros(num_ranks)
     shared_load = np.zeros((num_domains, num_domains))  # The load of the copies that connect two domains.
+    num_shared = np.zeros((num_ranks, num_ranks))  # The number of copies that connect two ranks.
     # Ranks that copies connect have the same component number, and so do domains.
     rank_component = np.arange(num_ranks)
     domain_component = np.arange(num_domains)
@@ -124,7 +127,7 @@ def place_new_copies(
                 busy_or_idle = 0 if copy < num_busy[expert] else 1
                 is_kept = ranks[copy] >= 0
                 if is_placing and not is_kept:
-                    best_key = (np.inf, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
+                    best_key = (np.inf, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
                     for rank in range(num_ranks):
                         if num_free[rank] == 0 or has_copy[rank]:
                             continue
@@ -146,6 +149,7 @@ def place_new_copies(
                             copies_on_rank[rank, 0] + copies_on_rank[rank, 1],
                             copies_on_rank[rank, busy_or_idle],
                             load_between_domains,
+                            num_shared[rank, ranks[0]] if copy > 0 and takes_turns else 0.0,
                             rank_load[rank],
                         )
                         if key < best_key:
@@ -169,6 +173,8 @@ def place_new_copies(
                     first_domain = ranks[0] // domain_size
                     shared_load[domain, first_domain] += copy_load
                     shared_load[first_domain, domain] = shared_load[domain, first_domain]
+                    num_shared[rank, ranks[0]] += 1
+                    num_shared[ranks[0], rank] += 1
                     _connect(rank_component, rank, ranks[0])
                     _connect(domain_component, domain, first_domain)
 
