@@ -18,8 +18,9 @@ from ultraep_vllm.placement.layout_search import choose_layout
 from ultraep_vllm.replay.inputs import summarize_history
 from ultraep_vllm.replay.simulation import Simulation
 
-# Every race has the costs of DeepSeek-V3's FP8 experts on an H100 with NVLink, where a pair takes 0.073 us.
-COSTS = Costs(copy=1622, read=222, plan=681, window=1362, window_per_load=0.8)
+# Every race has these costs: DeepSeek-V3's FP8 experts on an H100 with NVLink, at 60% of its peak arithmetic.
+# vLLM's measured kernels are slower, which makes copies and plans cheaper. So this is the harder case for us.
+COSTS = Costs(copy=1622, read=222, plan=681, window=1362, window_per_load=0.8, pair_seconds=0.073e-6)
 # Our forecasts start in these batches, which are not timed for any policy.
 WARM_UP_BATCHES = 4
 # On a large cluster, the hosts have time for one forecast in about this many batches.
@@ -30,7 +31,7 @@ def shares_of_bound(race: Race, folder: Path) -> dict[str, float]:
     """The bound over each policy's time. The bound is the time of one copy of each expert, spread evenly over ranks."""
     history, batches = race.loads(folder)
     timed = batches[WARM_UP_BATCHES:]
-    settings = _default_settings(race, num_experts=batches.shape[2])
+    settings = default_settings(race, num_experts=batches.shape[2])
     times = {
         "no balancing": _busiest_rank_time(timed, race.ranks),
         "UltraEP": sum(_paper_time(load, settings) for batch in timed for load in batch),
@@ -46,7 +47,12 @@ def shares_of_bound(race: Race, folder: Path) -> dict[str, float]:
     return {name: bound / time for name, time in times.items()}
 
 
-def _default_settings(race: Race, num_experts: int) -> ResolvedSettings:
+def rivals_ahead(shares: dict[str, float]) -> list[str]:
+    """The policies with no more memory than ours that beat it in the three decimals that are printed."""
+    return [name for name in ("no balancing", "EPLB") if round(shares[name], 3) > round(shares["ours"], 3)]
+
+
+def default_settings(race: Race, num_experts: int) -> ResolvedSettings:
     """The settings of a server that is given no config."""
     num_slots = RankCapacity.for_experts(num_experts, race.ranks, num_redundant=race.redundant).num_slots
     if race.is_decode:
@@ -76,7 +82,11 @@ def _our_time(
 
 
 def _eplb_time(history: FloatArray, batches: Int32Array, num_ranks: int, num_redundant: int) -> float:
-    """vLLM's own policy, with one group and one node, which is the form in which it balances best."""
+    return _busiest_rank_time(eplb_pairs(history, batches, num_ranks, num_redundant), num_ranks)
+
+
+def eplb_pairs(history: FloatArray, batches: Int32Array, num_ranks: int, num_redundant: int) -> FloatArray:
+    """[batches, layers, physical experts] under vLLM's own policy. It has one group and one node, its best form."""
     num_layers, num_experts = history.shape
     stats = EplbStats(torch.tensor(history), num_experts + num_redundant, 1, 1, num_ranks)
     physical_to_logical = DefaultEplbPolicy().rebalance_experts(stats).numpy()
@@ -86,7 +96,7 @@ def _eplb_time(history: FloatArray, batches: Int32Array, num_ranks: int, num_red
     for layer, expert in np.ndindex(num_layers, num_experts):
         copies = np.flatnonzero(physical_to_logical[layer] == expert)
         pairs[:, layer, copies] = random.multinomial(batches[:, layer, expert], [1 / len(copies)] * len(copies))
-    return _busiest_rank_time(pairs, num_ranks)
+    return pairs
 
 
 def _paper_time(load: Int32Array, settings: ResolvedSettings) -> float:

@@ -7,12 +7,10 @@ host would have to read them before it could tell the other ranks.
 import time
 
 import torch
-import triton
-import triton.language as tl
-from triton.language.extra.cuda import globaltimer
 
 from ultraep_kernels.support.backend import Backend, compiled_for, uses_triton
 from ultraep_kernels.support.launch import KernelLauncher
+from ultraep_kernels.support.triton_import import globaltimer, tl, triton
 
 _TICK_BITS = tl.constexpr(8)  # With ticks of 2**8 ns, an int32 holds nine minutes.
 _NANOSECONDS_PER_TICK: int = 2**_TICK_BITS.value

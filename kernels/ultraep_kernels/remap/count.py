@@ -4,8 +4,6 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-import triton
-import triton.language as tl
 from numpy.typing import NDArray
 
 from ultraep_kernels.remap.pairs import is_real_token, read_homes
@@ -14,6 +12,7 @@ from ultraep_kernels.support.checks import check_rank, check_table
 from ultraep_kernels.support.device_functions import is_last_to_arrive
 from ultraep_kernels.support.jit import cached_njit
 from ultraep_kernels.support.launch import Grid, KernelLauncher
+from ultraep_kernels.support.triton_import import tl, triton
 
 MAX_STATIC_EXPERTS = 2048  # Over all ranks. This is the most that the kernels are tested with.
 NUM_WARPS = 4

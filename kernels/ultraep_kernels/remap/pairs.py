@@ -1,10 +1,9 @@
 """Check and read a batch's token-expert pairs. Pair `token * top_k + k` is one entry of the router's `topk_ids`."""
 
 import torch
-import triton
-import triton.language as tl
 
 from ultraep_kernels.support.checks import describe
+from ultraep_kernels.support.triton_import import tl, triton
 
 MAX_PAIRS = 2**30  # The kernels index and count pairs in int32.
 

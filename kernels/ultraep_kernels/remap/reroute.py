@@ -17,8 +17,6 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-import triton
-import triton.language as tl
 from numpy.typing import NDArray
 
 from ultraep_kernels.remap.count import NUM_WARPS, TILE, CountBuffers
@@ -27,6 +25,7 @@ from ultraep_kernels.support.backend import Backend, uses_triton
 from ultraep_kernels.support.checks import check_table
 from ultraep_kernels.support.jit import cached_njit
 from ultraep_kernels.support.launch import KernelLauncher
+from ultraep_kernels.support.triton_import import tl, triton
 
 COUNTS_AT_ONCE = 4096  # A program holds this many counts in registers while it adds up rows of them.
 NOT_LOAD = tl.constexpr(-2)  # As a static id, this matches no slot, not even an empty one.

@@ -15,8 +15,6 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-import triton
-import triton.language as tl
 from numpy.typing import NDArray
 
 from ultraep_kernels.remap.count import CountBuffers
@@ -25,6 +23,7 @@ from ultraep_kernels.support.checks import check_table
 from ultraep_kernels.support.device_functions import expert_time
 from ultraep_kernels.support.jit import cached_njit
 from ultraep_kernels.support.launch import KernelLauncher
+from ultraep_kernels.support.triton_import import tl, triton
 
 NUM_SWEEPS = 4  # After sweep 0.
 DOMAIN_WEIGHT = 2  # The multiple of a domain's time in its ranks' pressure.

@@ -9,8 +9,6 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-import triton
-import triton.language as tl
 from numpy.typing import NDArray
 
 from ultraep_kernels.remap.lookup import HASH_RANGE, TOKEN_MASK, TOKEN_STEP
@@ -18,6 +16,7 @@ from ultraep_kernels.support.backend import Backend, uses_triton
 from ultraep_kernels.support.checks import check_rank
 from ultraep_kernels.support.jit import cached_njit
 from ultraep_kernels.support.launch import KernelLauncher
+from ultraep_kernels.support.triton_import import tl, triton
 
 NUM_WARPS = 4
 TILE_CELLS = 1024  # A program takes as many tokens as make this many cells with all ranks.

@@ -4,7 +4,8 @@ import os
 from typing import Literal
 
 import torch
-import triton
+
+from ultraep_kernels.support.triton_import import triton
 
 Backend = Literal["triton", "twin"]  # "twin" is the CPU implementation.
 

@@ -1,7 +1,6 @@
 """Triton functions that several kernels call."""
 
-import triton
-import triton.language as tl
+from ultraep_kernels.support.triton_import import tl, triton
 
 
 @triton.jit

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 import torch
-import triton
+
+from ultraep_kernels.support.triton_import import triton
 
 Grid = tuple[int, int, int]
 Stream = int | None  # A CUDA stream's handle, or None for torch's current stream.

@@ -4,12 +4,11 @@ The token-expert pairs are sorted by physical expert. `ends` is int32 [experts],
 """
 
 import torch
-import triton
-import triton.language as tl
 from torch.nn.functional import grouped_mm, pad
 
 from ultraep_kernels.support.backend import Backend, uses_triton
 from ultraep_kernels.support.checks import check_table
+from ultraep_kernels.support.triton_import import tl, triton
 
 NUM_WARPS = 8
 TILE = 128  # A program computes a square of the result with this side.

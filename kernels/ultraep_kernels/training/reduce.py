@@ -2,8 +2,6 @@
 
 import numpy as np
 import torch
-import triton
-import triton.language as tl
 from numba import carray
 from numpy.typing import NDArray
 
@@ -12,6 +10,7 @@ from ultraep_kernels.support.checks import check_rank, check_table
 from ultraep_kernels.support.jit import cached_njit
 from ultraep_kernels.support.launch import KernelLauncher, Stream
 from ultraep_kernels.support.raw_memory import pointer_at
+from ultraep_kernels.support.triton_import import tl, triton
 
 NUM_WARPS = 8
 TILE = 8192  # A program adds this many elements at a time, which is 128 bytes for each thread.

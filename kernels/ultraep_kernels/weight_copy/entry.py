@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-import triton
 
 from ultraep_kernels.support.backend import Backend, compiled_for, uses_triton
 from ultraep_kernels.support.checks import check_rank, check_table
 from ultraep_kernels.support.launch import KernelLauncher, Stream
+from ultraep_kernels.support.triton_import import triton
 from ultraep_kernels.weight_copy.cpu import copy_weights_on_cpu
 from ultraep_kernels.weight_copy.gpu import weight_copy_kernel
 from ultraep_kernels.weight_copy.state import MAX_PROGRAMS, TILE_BYTES, SlotBank, WeightAddresses

@@ -4,10 +4,8 @@ A *chunk* is one program's part of a stripe. A program exchanges chunks only wit
 each peer. An *entry* is a slot's index over all ranks: rank * NUM_SLOTS + slot.
 """
 
-import triton
-import triton.language as tl
-
 from ultraep_kernels.support.device_functions import is_last_to_arrive
+from ultraep_kernels.support.triton_import import tl, triton
 from ultraep_kernels.weight_copy import state
 
 MAX_PROGRAMS = tl.constexpr(state.MAX_PROGRAMS)

@@ -2,9 +2,6 @@
 
 from typing import NamedTuple
 
-import triton
-import triton.language as tl
-
 from ultraep_kernels.planner import search
 from ultraep_kernels.planner.gpu import shape
 from ultraep_kernels.planner.gpu.domain import (
@@ -24,6 +21,7 @@ from ultraep_kernels.planner.gpu.spare_slots import fill_spare_slots
 from ultraep_kernels.planner.gpu.vectors import shift_to_fit
 from ultraep_kernels.planner.gpu.with_copies import attempt_with_copies
 from ultraep_kernels.planner.gpu.without_copies import attempt_without_copies
+from ultraep_kernels.support.triton_import import tl, triton
 
 
 class Task(NamedTuple):

@@ -2,12 +2,10 @@
 
 from typing import NamedTuple
 
-import triton
-import triton.language as tl
-
 from ultraep_kernels.planner import search
 from ultraep_kernels.planner.gpu.vectors import divide, shift_to_fit
 from ultraep_kernels.support.device_functions import expert_time
+from ultraep_kernels.support.triton_import import tl, triton
 
 
 class Domain(NamedTuple):

@@ -9,9 +9,6 @@ The int32 scratch memory holds, in this order:
 The counters come first, so that a launch with other strategies finds them in the same place, at zero.
 """
 
-import triton
-import triton.language as tl
-
 from ultraep_kernels.planner import search
 from ultraep_kernels.planner.gpu import shape
 from ultraep_kernels.planner.gpu.bisection import Task, bisect_own_ceilings
@@ -29,6 +26,7 @@ from ultraep_kernels.planner.gpu.layer import (
 from ultraep_kernels.planner.gpu.results import bisect, read_field, write_plan
 from ultraep_kernels.planner.gpu.vectors import first_of, pick
 from ultraep_kernels.support.device_functions import is_last_to_arrive
+from ultraep_kernels.support.triton_import import tl, triton
 
 
 @triton.jit(

@@ -3,11 +3,9 @@
 Each domain writes a *summary* of its options to the scratch memory, and the last domain to finish reads them all.
 """
 
-import triton
-import triton.language as tl
-
 from ultraep_kernels.planner import search
 from ultraep_kernels.planner.gpu.vectors import pick
+from ultraep_kernels.support.triton_import import tl, triton
 
 # A summary is four vectors. The first, at offset 0, holds each option's ceiling.
 ROUNDS_OFFSET = tl.constexpr(search.NUM_ROUND_CHOICES)  # Each option's rounds.

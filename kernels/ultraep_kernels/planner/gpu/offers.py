@@ -5,11 +5,9 @@ An offer's key is its tier and score, packed above an index. The key 0 means tha
 
 from typing import NamedTuple
 
-import triton
-import triton.language as tl
-
 from ultraep_kernels.planner import search
 from ultraep_kernels.planner.gpu.vectors import movable_load, pack, pick, unpack_index
+from ultraep_kernels.support.triton_import import tl, triton
 
 # Each weight is multiplied by this, which saves shifting every score above its index.
 SCORE_UNIT = tl.constexpr(1 << search.RANK_BITS)

@@ -3,12 +3,10 @@
 A result is loaded with ".cg", which bypasses the multiprocessor's own cache, because another program wrote it.
 """
 
-import triton
-import triton.language as tl
-
 from ultraep_kernels.planner import search
 from ultraep_kernels.planner.gpu import shape
 from ultraep_kernels.planner.gpu.domain import Domain, Draft, domain_slots
+from ultraep_kernels.support.triton_import import tl, triton
 
 
 @triton.jit

@@ -1,11 +1,9 @@
 """Count the copies that each rank receives and sends. A relayed expert is sent once by its home and each receiver."""
 
-import triton
-import triton.language as tl
-
 from ultraep_kernels.planner import search
 from ultraep_kernels.planner.gpu.domain import Draft, domain_experts, domain_ranks, home_of, own_experts
 from ultraep_kernels.planner.gpu.vectors import add_to, pick
+from ultraep_kernels.support.triton_import import tl, triton
 
 
 @triton.jit

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-import triton
-
 from ultraep_kernels.planner import search
+from ultraep_kernels.support.triton_import import triton
 
 # A program's memory holds its `Draft` and then its result. These are offsets in the result.
 LOWEST_FITS = 0  # Whether the lowest of the program's ceilings fits.

@@ -1,8 +1,5 @@
 """Step 5: if copies are free, put hot experts in a plan's empty slots."""
 
-import triton
-import triton.language as tl
-
 from ultraep_kernels.planner import search
 from ultraep_kernels.planner.gpu.domain import (
     Domain,
@@ -16,6 +13,7 @@ from ultraep_kernels.planner.gpu.domain import (
     read_loads,
 )
 from ultraep_kernels.planner.gpu.vectors import add_to, first_of, pack, pick, unpack_index
+from ultraep_kernels.support.triton_import import tl, triton
 
 
 @triton.jit

@@ -1,9 +1,7 @@
 """Helpers on vectors, which all the steps share."""
 
-import triton
-import triton.language as tl
-
 from ultraep_kernels.planner import search
+from ultraep_kernels.support.triton_import import tl, triton
 
 
 @triton.jit

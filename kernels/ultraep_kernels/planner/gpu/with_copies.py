@@ -2,9 +2,6 @@
 
 from typing import NamedTuple
 
-import triton
-import triton.language as tl
-
 from ultraep_kernels.planner import search
 from ultraep_kernels.planner.gpu.domain import Draft, domain_ranks, home_of, own_experts, own_slots
 from ultraep_kernels.planner.gpu.offers import (
@@ -20,6 +17,7 @@ from ultraep_kernels.planner.gpu.offers import (
 )
 from ultraep_kernels.planner.gpu.rounds import add_receiver, clear_receivers
 from ultraep_kernels.planner.gpu.vectors import first_of, movable_load, pick, unpack_index
+from ultraep_kernels.support.triton_import import tl, triton
 
 
 class Receiver(NamedTuple):

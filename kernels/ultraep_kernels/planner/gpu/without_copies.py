@@ -5,12 +5,10 @@ A resident is an *edge* of the rank that holds it, and of its expert's home. A p
 
 from typing import NamedTuple
 
-import triton
-import triton.language as tl
-
 from ultraep_kernels.planner import search
 from ultraep_kernels.planner.gpu.domain import Domain, Draft, domain_ranks, domain_slots, home_of
 from ultraep_kernels.planner.gpu.vectors import add_to, divide, first_of, movable_load, pack, shift_to_fit
+from ultraep_kernels.support.triton_import import tl, triton
 
 # The lowest receiver wins, so the draft keeps each rank's height as the part that it adds to a push's key.
 HEIGHT_STEP = tl.constexpr(1 << search.GAIN_BITS << search.INDEX_BITS)
