@@ -32,6 +32,8 @@ TESTS = (
     "tests/kernels/test_weight_copy.py",
     "tests/kernels/test_reduce.py",
     "tests/kernels/test_stopwatch.py",
+    "tests/kernels/test_waterfill.py",
+    "tests/kernels/test_choose.py",
     "tests/kernels/test_plan_for_time.py",
     "tests/balancer/test_graphs.py",
     "tests/balancer/test_balancer.py",

@@ -12,6 +12,7 @@ from benchmarks.scoring import COPY_COST
 from benchmarks.workloads import zipf_loads
 from ultraep_kernels.remap.count import CountBuffers
 from ultraep_kernels.remap.split import bind_split
+from ultraep_kernels.remap.waterfill import SHARE_BITS, bind_waterfill
 from ultraep_vllm.balancer.choice_gain import CHOICE_SECONDS, SECONDS_PER_MOVE, SECONDS_PER_PAIR
 from ultraep_vllm.balancer.recorder import LoadRecorder
 from ultraep_vllm.balancer.remapper import ExpertRemapper
@@ -78,6 +79,11 @@ def measure(bench: Bench) -> Figures:
 
     figures |= _choice_times(bench, model, load, topk_ids[:CHOSEN_TOKENS])
 
+    even_shares = topk_ids.new_full((num_ranks,), 2**SHARE_BITS // num_ranks)
+    waterfill_sizes = {"top_k": model.top_k, "num_local": model.num_experts // num_ranks, "num_shared": 1}
+    waterfill = bind_waterfill(even_shares, rank=RANK, backend="triton", **waterfill_sizes)
+    figures["Waterfill"] = at_most(REMAP_TARGET_MICROSECONDS, bench.microseconds(partial(waterfill, topk_ids)))
+
     def time_nothing() -> None:
         remapper.clock.start_experts(LAYER, is_large=True)
         remapper.clock.stop_experts(LAYER, is_large=True)
@@ -109,11 +115,10 @@ def _choice_times(bench: Bench, model: ModelShape, load: np.ndarray, topk_ids: t
     remap = partial(remapper.look_up, LAYER, topk_ids, None, torch.empty_like(topk_ids), False)
 
     by_table = bench.microseconds(remap)
-    remapper.choice_inputs.is_allowed.fill_(1)
     remapper.choice_inputs.is_worthwhile.fill_(1)
     assumed_seconds = CHOICE_SECONDS + SECONDS_PER_PAIR * topk_ids.numel() + SECONDS_PER_MOVE * TYPICAL_MOVES
     added = at_most(round(assumed_seconds * 1e6, 1), bench.microseconds(remap) - by_table)
-    return {f"table and checksum, {CHOSEN_TOKENS} tokens": by_table, "choice of copies, added": added}
+    return {f"table, {CHOSEN_TOKENS} tokens": by_table, "choice of copies, added": added}
 
 
 def _make_split(bench: Bench, num_ranks: int, load: torch.Tensor) -> Callable[[], None]:

@@ -5,6 +5,7 @@ leaves out that stock vLLM can hide the shared expert behind the all-to-all, and
 """
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -36,19 +37,28 @@ def shares_of_bound(race: Race, folder: Path) -> dict[str, float]:
     timed = batches[WARM_UP_BATCHES:]
     settings = default_settings(race, num_experts=batches.shape[2])
     summary = summarize_history(history, [batches])
-    simulation = Simulation(settings, choose_layout(summary, settings), summary)
-    simulation.run(batches[:WARM_UP_BATCHES])
-    records = simulation.batches(timed)
-    our_delay = Outcome.from_records(records, COSTS).delay.sum()
+    layout = choose_layout(summary, settings)
+
+    def our_pairs_and_delay(waterfill_per_load: float) -> tuple[Int32Array, float]:
+        simulation = Simulation(replace(settings, waterfill_per_load=waterfill_per_load), layout, summary)
+        simulation.run(batches[:WARM_UP_BATCHES])
+        records = simulation.batches(timed)
+        return records.pairs, Outcome.from_records(records, COSTS).delay.sum()
+
     eplb = eplb_pairs(history, timed, race.ranks, race.redundant).reshape(*timed.shape[:2], race.ranks, -1)
 
     num_tokens = timed.sum(2) // race.top_k
     at_home = num_tokens[..., None] / race.ranks
+    policies = {
+        "EPLB": (eplb, 0),
+        "EPLB with Waterfill": (eplb, 0),
+        "ours": our_pairs_and_delay(0),
+        "ours with Waterfill": our_pairs_and_delay(1 / race.top_k),
+    }
     times = {}
-    for name, pairs, delay in (("EPLB", eplb, 0), ("ours", records.pairs, our_delay)):
-        routed_time = COSTS.row_time(pairs).sum(3)
-        for suffix, shared_load in (("", at_home), (" with Waterfill", _waterfill(pairs.sum(3), race.top_k))):
-            times[name + suffix] = (routed_time + COSTS.row_time(shared_load)).max(2).sum() + delay
+    for name, (pairs, delay) in policies.items():
+        shared_load = _waterfill(pairs.sum(3), race.top_k) if "Waterfill" in name else at_home
+        times[name] = (COSTS.row_time(pairs).sum(3) + COSTS.row_time(shared_load)).max(2).sum() + delay
     bound = (COSTS.row_time(timed).sum() + num_tokens.sum()) / race.ranks
     return {name: bound / time for name, time in times.items()}
 

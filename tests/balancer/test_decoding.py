@@ -1,26 +1,27 @@
-"""When small batches choose their copies: in graphs, by default, and never on ranks whose ids differ."""
+"""When small batches choose their copies: in graphs, by default, and never on ranks whose ids can differ."""
 
-from unittest.mock import patch
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from testbed.ranks import run_ranks
 from tests.balancer.model import TOP_K, Model
-from ultraep_vllm.balancer import id_agreement
+from ultraep_vllm.balancer.calibration import apply_settings
 
 EXPERTS, REDUNDANT, TOKENS = 16, 8, 4
-STEPS_TO_TRUST = 48  # The checksums of the first 32 steps are compared half an interval later.
 
 
 class Decoder:
     """Rank 0 replays a graph that was captured before the choice was on, and rank 1 runs eagerly."""
 
-    def __init__(self, group):
+    def __init__(self, group, has_gathered_ids):
         # Only the cost of a copy is given, so that no clock decides. Experts 0 to 7 are on both ranks.
         settings = {"copy_cost": 1600, "min_tokens": None, "route": "auto"}
         self.model = Model(group, experts=EXPERTS, layers=1, redundant=REDUNDANT, **settings).start()
         self.group, self.balancer = group, self.model.balancer
+        resolved = self.balancer.remapper.recorder.settings
+        apply_settings([self.balancer], replace(resolved, has_gathered_ids=has_gathered_ids))
         self.ids = torch.zeros(TOKENS, TOP_K, dtype=torch.int32, device=group.device)
         self.random = np.random.default_rng(0)
         self.physical = self.balancer.remap(0, self.ids)
@@ -42,32 +43,14 @@ class Decoder:
         assert first == second
         return abs(len(set(row[rank == 0])) - len(set(row[rank == 1])))
 
-    @property
-    def is_allowed(self):
-        return bool(self.balancer.remapper.choice_inputs.is_allowed)
-
 
 def decode(group):
-    decoder = Decoder(group)
-    by_table = [decoder.step() for _ in range(STEPS_TO_TRUST)]
-    by_choice = [decoder.step() for _ in range(STEPS_TO_TRUST)]
-    assert np.mean(by_choice) < 0.6 * np.mean(by_table[16:])
-
-    with patch.object(id_agreement.logger, "warning") as warning:
-        # One rank's checksum stands for a differing id, which could harm this very batch.
-        decoder.balancer.remapper.counters.own_checksum.add_(group.rank)
-        for _ in range(STEPS_TO_TRUST):
-            assert decoder.is_allowed
-            decoder.step()
-        assert not decoder.is_allowed
-
-        # After a new start, ids that differ now and then never get the choice, however long they then agree.
-        decoder.balancer.remapper.reset()
-        for step in range(2 * STEPS_TO_TRUST):
-            decoder.step(first_id_differs=step in range(3, 30, 2))
-            assert not decoder.is_allowed
-    return warning.call_count
+    tensor_parallel = Decoder(group, has_gathered_ids=False)
+    by_table = [tensor_parallel.step(first_id_differs=step > 24) for step in range(48)]
+    gathered = Decoder(group, has_gathered_ids=True)
+    by_choice = [gathered.step() for _ in range(48)]
+    return np.mean(by_choice[8:]) / np.mean(by_table[8:])
 
 
-def test_the_choice_evens_the_reads_while_the_ranks_ids_agree():
-    assert run_ranks(2, decode, triton="compiled") == [2, 0]
+def test_the_choice_evens_the_reads_but_ids_that_can_differ_take_the_table():
+    assert max(run_ranks(2, decode, triton="compiled")) < 0.6

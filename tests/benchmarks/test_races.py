@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from benchmarks.races import shared_expert
 from benchmarks.races.runners import rivals_ahead, shares_of_bound
 from benchmarks.races.traffic import Race
 from benchmarks.workloads import DATA
@@ -33,3 +34,8 @@ def test_redundant_experts_do_not_slow_granites_small_batches(tokens):
 def test_a_decode_instance_gains_from_its_lower_threshold():
     usual, decode = (shares_of_bound(Race("granite", 16, 8, 0, 2048, is_decode), DATA) for is_decode in (False, True))
     assert decode["ours"] > 1.05 * max(usual["ours"], decode["EPLB"])
+
+
+def test_with_a_shared_expert_we_beat_eplb_with_waterfill():
+    shares = shared_expert.shares_of_bound(Race("granite", 8, 8, 8, 8192), DATA)
+    assert shares["EPLB"] < shares["EPLB with Waterfill"] < shares["ours with Waterfill"] <= 1

@@ -45,31 +45,26 @@ class Chooser:
             ),
             tables=flags_and_tables[:, 1:],
             is_worthwhile=flags_and_tables[:, 0],
-            is_allowed=flags_and_tables.new_ones(()),
         )
         self.loads = flags_and_tables.new_zeros(2, num_ranks, num_static + SLOTS)
-        self.checksum = flags_and_tables.new_zeros(())
         self.logical = np.hstack([held, np.full((num_ranks, BANKS * SLOTS), -1)])
         sizes = {"num_static": num_static, "rank": RANK, "backend": backend}
-        self.choose = bind_choose(
-            self.inputs, self.loads, self.checksum, num_local_experts=self.logical.shape[1], **sizes
-        )
+        self.choose = bind_choose(self.inputs, self.loads, num_local_experts=self.logical.shape[1], **sizes)
         self.look_up = bind_lookup(
             self.inputs.tables, self.loads, num_experts=layout.num_experts, bank=(0, BANKS), **sizes
         )
 
     def run(self, batch, by_lookup=False):
-        """The physical ids, the counts and the checksum."""
+        """The physical ids and the counts."""
         ids, _, is_padding = batch.tensors(self.loads.device)
         out = torch.full_like(ids, -7)
         self.loads.zero_()
-        self.checksum.zero_()
         if by_lookup:
             self.look_up(ids, is_padding, out, 1, 1, False)
         else:
             self.choose(ids, is_padding, out, 1, 1)
         assert not self.loads[0].any()
-        return out.cpu().numpy(), self.loads[1].cpu().numpy().copy(), self.checksum.item()
+        return out.cpu().numpy(), self.loads[1].cpu().numpy().copy()
 
 
 def batch_of(ids, num_experts):
@@ -95,7 +90,7 @@ def test_the_kernel_and_its_twin_send_each_expert_to_the_same_one_of_its_copies(
         twin, kernel = (Chooser(held, *place, read_times) for place in on_each_backend(device))
         for num_tokens in (0, 1, 200, *random.integers(2, 30, 12)):
             batch = Batch.random(random, num_tokens, 3, np.arange(num_experts), num_experts, dtype=dtype)
-            physical, counted, _ = on_cpu = twin.run(batch)
+            physical, counted = on_cpu = twin.run(batch)
             np.testing.assert_equal(kernel.run(batch), on_cpu)
             np.testing.assert_array_equal(np.where(physical >= 0, twin.logical.ravel()[physical], -1), batch.home)
             assert len(np.unique(physical)) == len(np.unique(batch.home))
@@ -103,28 +98,17 @@ def test_the_kernel_and_its_twin_send_each_expert_to_the_same_one_of_its_copies(
             np.testing.assert_array_equal(counted, load[:, :-SLOTS] * (np.arange(num_ranks) == RANK)[:, None])
 
 
-@pytest.mark.parametrize("flag", ["is_allowed", "is_worthwhile"])
-def test_with_either_flag_off_it_is_the_lookup_with_a_checksum(device, flag):
+def test_with_its_flag_off_it_is_the_lookup(device):
     random = np.random.default_rng(1)
     held = any_layout(random, 8, 11, 64)
     batch = Batch.random(random, 100, 3, np.arange(64), 64)
     for place in on_each_backend(device):
         chooser = Chooser(held, *place)
-        chosen, _, checksum = chooser.run(batch)
-        getattr(chooser.inputs, flag).zero_()
-        looked_up, counted, _ = chooser.run(batch, by_lookup=True)
-        np.testing.assert_equal(chooser.run(batch), (looked_up, counted, checksum))
+        chosen, _ = chooser.run(batch)
+        chooser.inputs.is_worthwhile.zero_()
+        looked_up, counted = chooser.run(batch, by_lookup=True)
+        np.testing.assert_equal(chooser.run(batch), (looked_up, counted))
         assert (chosen != looked_up).any()
-
-
-def test_the_checksum_shows_any_other_expert_but_not_another_order():
-    chooser = Chooser(ring(2, 8), "twin", "cpu")
-    same, reordered, *others = (
-        chooser.run(batch_of(ids, 8))[2]
-        for ids in ([[1, 4], [2, 6]], [[4, 1], [6, 2]], [[1, 5], [2, 6]], [[1, 5], [2, 5]], [[2, 4], [1, 6]])
-    )
-    assert same == reordered
-    assert same not in others
 
 
 def test_the_search_nearly_always_finds_the_optimum_on_a_ring():

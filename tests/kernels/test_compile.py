@@ -60,12 +60,9 @@ def launch():
         reroute(ids, is_padding, ids, True)
     bind_waterfill(logical_to_home[:num_ranks], rank=1, top_k=8, num_local=36, num_shared=1, **triton)(ids)
     tables = tables.new_zeros(2, table_width(256, 8 * 37))
-    scalar = tables.new_zeros(())
     layout = (tables.new_zeros(2, 256), tables.new_zeros(2, 2, 8))
-    inputs = ChoiceInputs(*layout, tables.new_zeros(8), tables, tables[:, 0], scalar)
-    choose = bind_choose(
-        inputs, tables.new_zeros(2, 8, 37), scalar, num_static=33, num_local_experts=37, rank=1, **triton
-    )
+    inputs = ChoiceInputs(*layout, tables.new_zeros(8), tables, tables[:, 0])
+    choose = bind_choose(inputs, tables.new_zeros(2, 8, 37), num_static=33, num_local_experts=37, rank=1, **triton)
     choose(ids[:32], is_padding, ids[32:64], 1, 1)
     make_stopwatch(torch.device("cpu"), **triton)
     table = torch.zeros(num_ranks, 4, dtype=torch.int64)

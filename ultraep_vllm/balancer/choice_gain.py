@@ -38,7 +38,7 @@ def mark_worthwhile_layers(
     forecast: Forecast, physical_to_logical: Int32Array, shares: FloatArray, num_pairs: int, settings: ResolvedSettings
 ) -> None:
     """Set `CHOOSES_COPIES` where the choice beats the forecast's table on random batches of these shares."""
-    if num_pairs > MAX_CHOSEN_PAIRS or not 0 < settings.num_redundant <= _MAX_REDUNDANT:
+    if num_pairs > MAX_CHOSEN_PAIRS or not settings.can_choose_copies or settings.num_redundant > _MAX_REDUNDANT:
         return
     num_samples = min(_SAMPLED_REDUNDANT // settings.num_redundant, _MAX_SAMPLES)
     savings, num_moves = _sample_savings(

@@ -63,7 +63,6 @@ class Counts(NamedTuple):
     quota: Any  # [layers, ranks, slots]: the load that each slot takes under the plan.
     table_pairs: Any  # [layers, ranks, static + slots]: the load that all ranks have remapped by the table.
     ticks: Any  # [ranks, 1 + timed layers]: each rank's time for the step, and for its experts in those layers.
-    checksums: Any  # [ranks]: each rank's checksum of the ids of the small batches. See `bind_choose`.
     wanted_intervals: Any  # [ranks]: the number of batches that each rank's host needs for one forecast.
 
 
@@ -78,8 +77,7 @@ def split_counts(buffer: Any, num_layers: int, num_ranks: int, num_static: int, 
         buffer[load_end:source_end].reshape(num_layers, num_ranks, num_slots),
         buffer[source_end:quota_end].reshape(num_layers, num_ranks, num_slots),
         buffer[quota_end:pairs_end].reshape(num_layers, num_ranks, num_static + num_slots),
-        buffer[pairs_end : -2 * num_ranks].reshape(num_ranks, -1),
-        buffer[-2 * num_ranks : -num_ranks],
+        buffer[pairs_end:-num_ranks].reshape(num_ranks, -1),
         buffer[-num_ranks:],
     )
 
@@ -98,7 +96,6 @@ class DeviceCounters:
     pairs: int32 [2, layers, ranks, static + slots], the load that this rank has remapped by the table. Index 0 sums
         the small batches that are not yet recorded, and index 1 is the current large batch.
     own_ticks: int32 [2, 1 + timed layers], this rank's row of `Counts.ticks` for the same batches.
-    own_checksum: an int32 scalar, this rank's entry of `Counts.checksums`.
     """
 
     def __init__(self, state: LayoutState, rank: int, all_reduce: AllReduce | None) -> None:
@@ -110,19 +107,18 @@ class DeviceCounters:
         num_ticks = num_ranks * (1 + len(timed_layers(state.num_layers)))
         num_in_plans = state.num_layers * num_ranks * (capacity.num_static + 2 * capacity.num_slots)
         self._all_reduce = all_reduce or _copy
-        self._buffer = state.logical_to_home.new_zeros(num_in_plans + num_pairs + num_ticks + 2 * num_ranks)
+        self._buffer = state.logical_to_home.new_zeros(num_in_plans + num_pairs + num_ticks + num_ranks)
         self.counts = split_counts(self._buffer, state.num_layers, num_ranks, capacity.num_static, capacity.num_slots)
         self.counts.source.fill_(-1)
         self._summed = self._buffer[num_in_plans:]
 
-        # One all-reduce carries a batch's pairs, its ticks, the checksums and the wanted intervals.
+        # One all-reduce carries a batch's pairs, its ticks and the wanted intervals.
         local = self._buffer.new_zeros(2, len(self._summed))
         self.pairs = local[:, :num_pairs].unflatten(1, shape)
-        self.own_ticks = local[:, num_pairs : num_pairs + num_ticks].unflatten(1, (num_ranks, -1))[:, rank]
+        self.own_ticks = local[:, num_pairs:-num_ranks].unflatten(1, (num_ranks, -1))[:, rank]
         self._small, self._large = local.unbind()
         self._small_counts, self._large_counts = local[:, :-num_ranks].unbind()
-        self.own_checksum = self._small[num_pairs + num_ticks + rank]
-        self._own_wanted_interval = self._large[num_pairs + num_ticks + num_ranks + rank]
+        self._own_wanted_interval = self._large[num_pairs + num_ticks + rank]
         self._downloads = _DownloadPool(self._buffer)
 
     def clear(self) -> None:
@@ -140,7 +136,7 @@ class DeviceCounters:
         return self._downloads.start()
 
     def take_small_batches(self) -> Download:
-        """A collective. As `take_large_batch`, but only `table_pairs`, `ticks` and `checksums` are filled."""
+        """A collective. As `take_large_batch`, but only `table_pairs` and `ticks` are about these batches."""
         self._all_reduce(self._small, self._summed)
         self._small_counts.zero_()
         return self._downloads.start()

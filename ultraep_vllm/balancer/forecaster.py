@@ -142,6 +142,7 @@ class Forecaster:
             PlannerSettings.of(self._settings, batch.routes.large_bucket),
             self._costs,
             self._speeds,
+            float(self._settings.waterfill_per_load),
         )
         _add_savings(
             savings,

@@ -90,6 +90,7 @@ def plan_savings(
     planner: PlannerSettings,
     costs: CompiledCosts,
     speeds: FloatArray,
+    waterfill_per_load: float,
 ) -> FloatArray:
     """[layers]: the modelled time that a plan saved on one batch, or would have saved, over the forecast's table.
 
@@ -106,14 +107,17 @@ def plan_savings(
         if forecast[1][layer] != version[layer]:
             reset_row(row, row_format, physical_to_logical[layer])
         table_time = _table_time(load[layer], physical_to_logical[layer], row, row_format, costs, speeds)
+        total_time = 0.0
+        for expert_load in load[layer]:
+            total_time += row_time(costs, expert_load)
+        even_time = total_time / speeds.sum()
+        # Waterfill takes the shared expert's work off the busiest rank, so that much imbalance needs no plan.
+        table_time -= min(waterfill_per_load * mean_load, max(table_time - even_time, 0.0))
         if routes[layer] == SWITCHED:
             table_time += costs.plan_fixed
 
         # No plan beats a perfect balance with no copies, so the planner runs only where that would beat the table.
-        total_time = 0.0
-        for expert_load in load[layer]:
-            total_time += row_time(costs, expert_load)
-        plan_time = total_time / speeds.sum() + plan_delay(costs, 0.0, mean_load)
+        plan_time = even_time + plan_delay(costs, 0.0, mean_load)
         if plan_time < table_time:
             layer_pairs = pairs[layer]
             layer_rounds = rounds[layer]

@@ -16,7 +16,7 @@ from ultraep_kernels.support.jit import cached_njit
 from ultraep_kernels.support.raw_memory import copy_bytes
 from ultraep_vllm.balancer import time_samples
 from ultraep_vllm.balancer.batch_load import copy_into, describe, planned_pairs
-from ultraep_vllm.balancer.counters import Counts, Download, compiled_split_counts, split_counts, timed_layers
+from ultraep_vllm.balancer.counters import Counts, Download, compiled_split_counts, timed_layers
 from ultraep_vllm.balancer.forecast import Forecast, RowFormat, source_in
 from ultraep_vllm.balancer.measurements import Measurements
 from ultraep_vllm.balancer.routes import BY_PLAN, BY_TABLE, NOT_LARGE, SWITCHED, Activity, BatchRoutes
@@ -56,7 +56,6 @@ class CountedBatch:
     load: Int64Array = field(init=False)  # [layers, experts]
     num_pairs: int = field(init=False)  # In the busiest layer. It is 0 in a dummy batch, which is all padding.
     wanted_interval: int = field(init=False)  # The most batches that any rank's host needs for one forecast.
-    checksums: list[int] = field(init=False)  # As in `Counts`. Only small batches have them.
 
 
 class Ledger:
@@ -71,7 +70,6 @@ class Ledger:
         num_rows = capacity.num_static + capacity.num_slots
         self._state = state
         self._row_format = RowFormat.of(state)
-        self._counts_shape = (state.num_layers, capacity.num_ranks, capacity.num_static, capacity.num_slots)
         self._num_domains = settings.num_domains
         self.use(settings)
         self.measurements = Measurements(settings)
@@ -116,17 +114,16 @@ class Ledger:
             (self._static_load, self._static_version),
         )
         for index, batch in enumerate(batches):
+            batch.download.is_in_use = False
             batch.packed_record = packed_records[index]
             batch.load = loads[index]
             batch.num_pairs, batch.wanted_interval = sizes_and_intervals[index].tolist()
             if not batch.routes.large_buckets:
-                batch.checksums = split_counts(batch.download.wait(), *self._counts_shape).checksums.tolist()
                 self.measurements.add(samples[index])
             elif batch.num_pairs:
                 self.recent.append(batch.packed_record)
                 self.num_large_batches += 1
                 self.measurements.add_large(samples[index], batch.routes.large_bucket, batch.num_pairs, batch.activity)
-            batch.download.is_in_use = False
 
     def take_static_load(self, layout: Layout) -> Int32Array:
         """[layers, static ids]: the load under `layout` since the last call."""
@@ -229,7 +226,7 @@ def _add_batches(
 def _counts_at(address: int, row_format: RowFormat, num_layers: int, num_timed_layers: int) -> Counts:
     num_static = row_format.num_static
     num_slots = row_format.num_slots
-    size_for_each_rank = num_layers * (2 * num_static + 3 * num_slots) + num_timed_layers + 3
+    size_for_each_rank = num_layers * (2 * num_static + 3 * num_slots) + num_timed_layers + 2
     buffer = array_at(address, (row_format.num_ranks * size_for_each_rank,), np.int32)
     return compiled_split_counts(buffer, num_layers, row_format.num_ranks, num_static, num_slots)  # type: ignore[no-any-return]
 

@@ -17,7 +17,6 @@ from ultraep_vllm.balancer.choice_gain import read_times
 from ultraep_vllm.balancer.counters import DeviceCounters
 from ultraep_vllm.balancer.forecast_tables import ForecastTables
 from ultraep_vllm.balancer.host_planner import PlannerSettings
-from ultraep_vllm.balancer.id_agreement import IdAgreement
 from ultraep_vllm.balancer.ledger import CountedBatch
 from ultraep_vllm.balancer.recorder import LoadRecorder
 from ultraep_vllm.balancer.routes import Activity, BatchRoutes, Route
@@ -65,7 +64,6 @@ class ExpertRemapper:
         self._layout_state = state
         self._device = state.device
         self.backend = backend
-        self._rank = rank
         self._forecast_interval = forecast_interval
         self._is_observer = is_observer
 
@@ -112,13 +110,11 @@ class ExpertRemapper:
             read_times=self.source.new_zeros(capacity.num_ranks),
             tables=self.forecasts.tables.flatten(0, 1),
             is_worthwhile=self.forecasts.chooses_copies.view(-1),
-            is_allowed=self.source.new_zeros(()),
         )
         if capacity.num_redundant:
             self._choose_kernel = bind_choose(
                 self.choice_inputs,
                 self.counters.pairs[0],
-                self.counters.own_checksum,
                 num_static=capacity.num_static,
                 num_local_experts=capacity.num_local_experts,
                 rank=rank,
@@ -148,8 +144,7 @@ class ExpertRemapper:
         self._settings_at_capture = self.recorder.settings
         self._upload_speeds()
         self.large_batches = LargeBatchSchedule(self.recorder, self.counters, self.forecasts, self._forecast_interval)
-        agreement = IdAgreement(self.choice_inputs.is_allowed, logs=self._rank == 0)
-        self._small_batches = SmallBatchSchedule(self.recorder, self.counters, self.forecasts, agreement)
+        self._small_batches = SmallBatchSchedule(self.recorder, self.counters, self.forecasts)
 
     def choose_route(self, layer: int, num_tokens: int, *, must_plan: bool = False) -> Route:
         """Choose the layer's route for a batch of this many tokens over all ranks. All ranks must agree on it."""
@@ -207,11 +202,11 @@ class ExpertRemapper:
         look_up(topk_ids, is_padding, out, table_index, layer, is_distributed, *self._switch_of(layer))
 
     def may_choose_copies(self, route: Route, num_pairs: int) -> bool:
-        """Whether such a batch, if every rank sees all of it, launches the kernel that can choose its copies.
+        """Whether such a batch launches the kernel that can choose its copies.
 
         No cost has a part in this, because a rank that replays an old graph must agree with one that runs eagerly.
         """
-        return self._layout_state.capacity.num_redundant > 0 and not route.is_large and num_pairs <= MAX_CHOSEN_PAIRS
+        return self.recorder.settings.can_choose_copies and not route.is_large and num_pairs <= MAX_CHOSEN_PAIRS
 
     def end_batch(self, *, ends_step: bool = False) -> CountedBatch | None:
         """Hand the batch to the recorder, and let any forecast that is due take effect. Returns it if it was large.

@@ -13,7 +13,6 @@ from concurrent.futures import Future
 
 from ultraep_vllm.balancer.counters import DeviceCounters
 from ultraep_vllm.balancer.forecast_tables import ForecastTables
-from ultraep_vllm.balancer.id_agreement import IdAgreement
 from ultraep_vllm.balancer.ledger import CountedBatch
 from ultraep_vllm.balancer.recorder import LoadRecorder, NewForecasts
 from ultraep_vllm.balancer.routes import BatchRoutes
@@ -99,20 +98,16 @@ class SmallBatchSchedule:
     The intervals are long, so a forecast takes effect halfway through the next one.
     """
 
-    def __init__(
-        self, recorder: LoadRecorder, counters: DeviceCounters, tables: ForecastTables, agreement: IdAgreement
-    ) -> None:
+    def __init__(self, recorder: LoadRecorder, counters: DeviceCounters, tables: ForecastTables) -> None:
         self._recorder = recorder
         self._counters = counters
         self._tables = tables
-        self._agreement = agreement
         self._no_routes = BatchRoutes.of({}, recorder.layout_state.num_layers)
         self._num_steps = 0
         self._num_recorded_steps = 0
         self._buckets: set[int] = set()
         self._recorded: list[CountedBatch] = []
         self._pending: Future[NewForecasts] | None = None
-        self._pending_batches: list[CountedBatch] = []
         self._activation_step = 0
 
     def add(self, buckets: set[int]) -> None:
@@ -120,12 +115,10 @@ class SmallBatchSchedule:
         self._num_steps += 1
         if self._pending is not None and self._num_steps == self._activation_step:
             _activate(self._pending, self._tables, self._recorder)
-            self._agreement.compare(self._pending_batches)
         is_power_of_two = self._num_steps.bit_count() == 1
         if is_power_of_two or self._num_steps % _SMALL_INTERVAL == 0:
             self.record(self._recorder.layout_state.layout)
             self._pending = self._recorder.forecast_small(self._recorded, self._buckets)
-            self._pending_batches = self._recorded
             self._activation_step = self._num_steps + (min(self._num_steps, _SMALL_INTERVAL) + 1) // 2
             self._recorded = []
             self._buckets = set()

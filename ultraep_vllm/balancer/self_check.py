@@ -179,7 +179,6 @@ def _chooses_as_the_cpu(remapper: ExpertRemapper, topk_ids: torch.Tensor, rank: 
     if not remapper.may_choose_copies(route, topk_ids.numel()):
         return True
     inputs = remapper.choice_inputs
-    inputs.is_allowed.fill_(1)
     inputs.is_worthwhile.fill_(1)
     on_device = torch.empty_like(topk_ids)
     remapper.choose_route(0, num_tokens=0)

@@ -36,11 +36,19 @@ class ResolvedSettings:
     has_control: bool = False  # Whether a client may switch the mode.
     # If the expert kernel routes by groups of this many experts, a layout must keep each group in one run of ids.
     router_group_size: int | None = None
+    # Whether all ranks have one copy of the whole batch's ids, as after an all-gather. Tensor-parallel ranks do not.
+    has_gathered_ids: bool = True
+    waterfill_per_load: float = 0  # Under Waterfill: the shared expert's work, as a share of the routed load.
     rank_speed: tuple[float, ...] = ()  # It is under 1 for each persistently slow rank, and empty if there is none.
 
     @property
     def num_domains(self) -> int:
         return self.num_ranks // self.domain_size
+
+    @property
+    def can_choose_copies(self) -> bool:
+        """Whether a small batch may choose among an expert's copies. Ranks whose ids differ would disagree."""
+        return self.num_redundant > 0 and self.has_gathered_ids
 
     @property
     def speeds(self) -> FloatArray:

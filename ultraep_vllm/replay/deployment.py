@@ -33,6 +33,10 @@ class Deployment:
         return self.settings.num_ranks // self.num_engines
 
     @property
+    def has_gathered_ids(self) -> bool:
+        return self.num_engines > 1 and self.all2all_backend == ALL_GATHER
+
+    @property
     def can_split_experts(self) -> bool:
         """Whether each rank can hold a slice of every expert, as it does without `--enable-expert-parallel`."""
         num_ranks = self.settings.num_ranks

@@ -102,9 +102,10 @@ class _Replayer:
         self._model = model
         self._options = options
         self._top_k = known_top_k(trace, model)
-        self._settings = replay_settings(trace, model, options)
         gpu = GPUS[options.trace.gpu_or_default]
-        self._deployment = Deployment(model, gpu, self._settings, options.all2all_backend)
+        deployment = Deployment(model, gpu, replay_settings(trace, model, options), options.all2all_backend)
+        self._settings = replace(deployment.settings, has_gathered_ids=deployment.has_gathered_ids)
+        self._deployment = replace(deployment, settings=self._settings)
 
     def replay(self, history_load: FloatArray | None) -> Replay:
         trace = self._trace

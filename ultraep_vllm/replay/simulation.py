@@ -1,8 +1,7 @@
 """Take recorded batches through the server's own balancing code, with its history, its forecasts and its plans.
 
 A trace has each expert's load but not each token's ids. So the simulation writes the counts that the counting kernel
-and the lookup kernel would have written, and runs everything else as a server does. It takes every rank to see the
-whole of a small batch, with the same ids.
+and the lookup kernel would have written, and runs everything else as a server does.
 """
 
 import math

@@ -1,8 +1,7 @@
 """Remap a batch so small that its time is weight reads, and count its load, in one launch that replaces the lookup's.
 
 All of an active expert's pairs go to one of its copies, which `copy_search` chooses from the whole batch. Ranks whose
-ids differ could thus drop or double an expert. So the kernel also sums a checksum of the ids, which the host compares
-between the ranks, and it looks the batch up in the table unless the host has turned the choice on.
+ids differ could thus drop or double an expert for other tokens, so all ranks must give exactly the same ids.
 """
 
 from collections.abc import Callable
@@ -25,12 +24,6 @@ MAX_CHOSEN_PAIRS = 4096
 _WARP_SIZE = 32
 _MARK_TILE = tl.constexpr(512)  # A program reads this many of the batch's ids at once.
 
-# A pair's part of the checksum is the square of its number. In a linear sum, two changes could cancel.
-CHECKSUM_PRIME = 46337  # The numbers are below this, so that their squares fit in int32.
-CHECKSUM_TOKEN_STEP = 4099
-_CHECKSUM_PRIME = tl.constexpr(CHECKSUM_PRIME)
-_CHECKSUM_TOKEN_STEP = tl.constexpr(CHECKSUM_TOKEN_STEP)
-
 
 class ChoiceInputs(NamedTuple):
     """What the host tells the kernel. All are int32, and may change in place between launches."""
@@ -39,14 +32,12 @@ class ChoiceInputs(NamedTuple):
     redundant_to_home: torch.Tensor  # [layers, 2, redundant], each layer's as for `bind_split`.
     read_times: torch.Tensor  # [ranks]: the time of one read, from `READ_TIME` at full speed to 8 times that.
     tables: torch.Tensor  # [any, width], as for `bind_lookup`.
-    is_worthwhile: torch.Tensor  # [any], with the same gaps as the tables. A call chooses only if its entry is 1,
-    is_allowed: torch.Tensor  # and this scalar is 1 too.
+    is_worthwhile: torch.Tensor  # [any], with the same gaps as the tables. Where it is 0, a call only looks up.
 
 
 def bind_choose(
     inputs: ChoiceInputs,
     loads: torch.Tensor,
-    checksum: torch.Tensor,
     *,
     num_static: int,
     num_local_experts: int,
@@ -56,7 +47,6 @@ def bind_choose(
     """Returns `choose(ids, is_padding, out, table_index, layer)`, which fills `out`.
 
     loads: int32 [layers, ranks, static + slots]. A call adds the load of this rank's experts to `loads[layer]`.
-    checksum: an int32 scalar. A call adds to it, with wrap-around. The order of a token's experts has no part in it.
     ids, is_padding, out: as for `bind_lookup`, with at most `MAX_CHOSEN_PAIRS` pairs. `out` must not overlap `ids`.
         Padding is no load, but it does make an expert active. The tables must use no slot.
     """
@@ -69,21 +59,16 @@ def bind_choose(
         raise ValueError(f"cannot choose among {num_ranks} x {num_static} static experts for {num_experts} experts")
     check_rank(rank, num_ranks)
     check_table("loads", loads, (num_layers, num_ranks, table_rows), device)
-    check_table("checksum", checksum, (), device)
     check_table("logical_to_home", inputs.logical_to_home, (num_layers, num_experts), device)
     check_table("redundant_to_home", inputs.redundant_to_home, (num_layers, 2, num_redundant), device)
     check_table("read_times", inputs.read_times, (num_ranks,), device)
     check_table("a table", inputs.tables[0], (table_width(num_experts, num_ranks * table_rows),), device)
-    check_table("is_allowed", inputs.is_allowed, (), device)
     if inputs.is_worthwhile.stride() != inputs.tables.stride()[:1]:
         raise ValueError("is_worthwhile must have an entry beside each table")
 
     if not uses_triton(device, backend):
-        logical_to_home, redundant_to_home, read_times, tables, is_worthwhile, is_allowed = (
-            tensor.numpy() for tensor in inputs
-        )
+        logical_to_home, redundant_to_home, read_times, tables, is_worthwhile = (tensor.numpy() for tensor in inputs)
         load_array = loads.numpy()
-        checksum_array = checksum.view(1).numpy()
 
         def choose_arrays(
             ids: torch.Tensor, is_padding: torch.Tensor, out: torch.Tensor, table_index: int, layer: int
@@ -91,8 +76,7 @@ def bind_choose(
             _check_size(ids)
             batch = (ids.numpy(), is_padding.numpy(), out.numpy())
             load = load_array[layer]
-            add_checksum_on_cpu(batch[0], num_experts, checksum_array)
-            if is_worthwhile[table_index] and is_allowed:
+            if is_worthwhile[table_index]:
                 layout = (logical_to_home[layer], redundant_to_home[layer])
                 choose_on_cpu(*batch, *layout, read_times, load, rank, num_static, num_local_experts)
             else:
@@ -107,7 +91,6 @@ def bind_choose(
         **inputs._asdict(),
         table_stride=inputs.tables.stride(0),
         loads=loads,
-        checksum=checksum,
         all_holders=holders,
         rank=rank,
         NUM_EXPERTS=num_experts,
@@ -134,14 +117,6 @@ def bind_choose(
 def _check_size(ids: torch.Tensor) -> None:
     if ids.numel() > MAX_CHOSEN_PAIRS:
         raise ValueError(f"copies are chosen for at most {MAX_CHOSEN_PAIRS} pairs, got {ids.numel()}: use the lookup")
-
-
-@cached_njit(nogil=True)
-def add_checksum_on_cpu(ids: NDArray[np.integer], num_experts: int, checksum: NDArray[np.int32]) -> None:
-    for (token, _), expert in np.ndenumerate(ids):
-        if 0 <= expert < num_experts:
-            number = (token * CHECKSUM_TOKEN_STEP + expert + 1) % CHECKSUM_PRIME
-            checksum[0] += number * number
 
 
 @cached_njit(nogil=True)
@@ -185,7 +160,6 @@ def choose_on_cpu(
         *ChoiceInputs._fields,
         "table_stride",
         "loads",
-        "checksum",
         "rank",
     ]
 )
@@ -203,10 +177,8 @@ def choose_kernel(
     read_times: tl.tensor,
     tables: tl.tensor,
     is_worthwhile: tl.tensor,
-    is_allowed: tl.tensor,
     table_stride: tl.tensor,
     loads: tl.tensor,
-    checksum: tl.tensor,
     all_holders: tl.tensor,
     rank: tl.tensor,
     NUM_EXPERTS: tl.constexpr,
@@ -226,7 +198,7 @@ def choose_kernel(
     is_valid = (logical_id >= 0) & (logical_id < NUM_EXPERTS)
     expert = tl.where(is_valid, logical_id, 0).to(tl.int32)
 
-    if tl.load(is_worthwhile + table_index * table_stride) & tl.load(is_allowed) != 0:
+    if tl.load(is_worthwhile + table_index * table_stride) != 0:
         NUM_REDUNDANT: tl.constexpr = NUM_RANKS * NUM_STATIC - NUM_EXPERTS
         homes = logical_to_home + layer * NUM_EXPERTS
         holders = all_holders + tl.program_id(0) * NUM_RANKS * NUM_STATIC
@@ -255,8 +227,6 @@ def choose_kernel(
     tl.store(out + pairs, tl.where(is_valid, physical_id, -1), mask=pairs < num_pairs)
     is_counted = is_valid & (holding_rank == rank) & is_real_token(is_padding, mask_length, token)
     tl.atomic_add(loads + layer * NUM_RANKS * TABLE_ROWS + chosen, 1, mask=is_counted, sem="relaxed")
-    number = (token * _CHECKSUM_TOKEN_STEP + expert + 1) % _CHECKSUM_PRIME
-    tl.atomic_add(checksum, tl.sum(tl.where(is_valid, number * number, 0), 0), sem="relaxed")
 
 
 @triton.jit

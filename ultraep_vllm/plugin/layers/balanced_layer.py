@@ -112,9 +112,18 @@ class BalancedLayer(torch.nn.Module):
         self._remaps_own_tokens = self.remaps_own_tokens
         self._remaps_after_gather = self.remaps_after_gather
         # Ranks that hold the same tokens must remap them alike, unless an all-to-all dispatches each rank's copy.
-        shares_tokens = get_tp_group().world_size > 1 and not self.moe_config.is_sequence_parallel
         changes_ids = balancers[0].slots is not None
-        self._needs_same_routing = shares_tokens and changes_ids and not self._remaps_own_tokens
+        self._needs_same_routing = self._shares_tokens and changes_ids and not self._remaps_own_tokens
+
+    @property
+    def has_gathered_ids(self) -> bool:
+        """As in `ResolvedSettings`."""
+        return self.remaps_after_gather and not self._shares_tokens
+
+    @property
+    def _shares_tokens(self) -> bool:
+        """Whether other ranks run the router on this rank's tokens too."""
+        return get_tp_group().world_size > 1 and not self.moe_config.is_sequence_parallel
 
     def hide_plans_behind(self, shared_experts: SharedExperts, plan_stream: PlanStream) -> None:
         """From now on, a planned batch runs this layer's shared expert beside its plan."""

@@ -115,8 +115,14 @@ class WorkerBalancer:
             if loading.kernels.is_layout_only:
                 config = replace(config, route="table", prefetch=False)  # No batch then gets a replica.
             self.balancers = start_balancers(loading.store, self._expert_shape, config, max_tokens, self._log_stage)
-            settings = self.balancers[0].remapper.recorder.settings
-            apply_settings(self.balancers, replace(settings, router_group_size=loading.kernels.router_group_size))
+            recorder = self.balancers[0].remapper.recorder
+            settings = replace(
+                recorder.settings,
+                router_group_size=loading.kernels.router_group_size,
+                has_gathered_ids=all(layer.has_gathered_ids for layer in loading.layers),
+                waterfill_per_load=recorder.layout_state.capacity.num_shared / recorder.settings.top_k,
+            )
+            apply_settings(self.balancers, settings)
             self.sleep_and_reload = SleepAndReload(self._worker, loading, self.eplb.controller, self._config)
             hook_load_weights(self._worker, loading, self.sleep_and_reload.check_may_write)
         for balancer in self.balancers:
