@@ -18,7 +18,7 @@ PREVIOUS_TESTS := tests/plugin \
 	"tests/served/test_default_route.py::test_both_routes_give_transformers_answers_with_replicas[dp]" \
 	tests/served/test_stopped_worker.py
 
-.PHONY: serve check test-quick test test-previous soak lint gpu-path gpu-check install
+.PHONY: serve check test-quick test test-previous mypy-previous pytest-previous soak lint gpu-path gpu-check install
 
 serve: .venv/.installed
 	VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo $(BIN)/vllm serve $(MODEL) -tp 2 \
@@ -39,7 +39,12 @@ test: .venv/.installed-dev
 	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 test-previous: .venv-previous/.installed
+	$(MAKE) --no-print-directory --jobs 2 --output-sync mypy-previous pytest-previous
+
+mypy-previous:
 	.venv-previous/bin/mypy --cache-dir .venv-previous/mypy_cache
+
+pytest-previous:
 	.venv-previous/bin/pytest $(or $(ARGS),$(PREVIOUS_TESTS))
 
 # The GPU's code path without a GPU: compiled kernels, streams and graphs, vLLM's CUDA worker, and the real model.

@@ -58,6 +58,8 @@ _ATTRIBUTES = (
     f"{_MEGA_MOE}.num_experts",
     f"{_MEGA_MOE}.num_local_experts",
     f"{_MOE}.config:FusedMoEConfig.num_experts",
+    f"{_MOE}.runner.moe_runner:MoERunner._forward_entry",
+    f"{_MOE}.runner.moe_runner:MoERunner._shared_experts",
     f"{_MOE}.config:FusedMoEConfig.num_local_experts",
     f"{_MOE}.config:FusedMoEParallelConfig.enable_eplb",
     f"{_MOE}.routed_experts:RoutedExperts.global_num_experts",

@@ -37,5 +37,5 @@ def test_a_decode_instance_gains_from_its_lower_threshold():
 
 
 def test_with_a_shared_expert_we_beat_eplb_with_waterfill():
-    shares = shared_expert.shares_of_bound(Race("granite", 8, 8, 8, 8192), DATA)
+    shares = shared_expert.shares_of_bound(Race("granite", 8, 8, 0, 8192), DATA)
     assert shares["EPLB"] < shares["EPLB with Waterfill"] < shares["ours with Waterfill"] <= 1

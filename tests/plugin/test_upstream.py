@@ -45,6 +45,7 @@ def test_every_private_name_that_the_plugin_uses_is_watched():
             elif isinstance(node, ast.ImportFrom):
                 private.update(alias.name for alias in node.names)
     private = {name for name in private if name.startswith("_") and not name.startswith("__")}
+    private -= {"_replace"}  # This is a public method of a named tuple.
     watched = json.loads(REVIEWED.read_text())["vllm"]["digests"]
     assert private - {entry.replace(":", ".").rpartition(".")[2] for entry in watched} == set()
 

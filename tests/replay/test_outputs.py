@@ -30,8 +30,9 @@ def test_the_recommendation_follows_the_traffic(replay):
     left = [3000, 1000, 0, 0]
     right = [0, 0, 1000, 3000]
     assert advice([even])["text"].startswith("Balancing will not pay")
-    alone = advice([left], "--domain-size", 1)
+    alone = advice([left], "--domain-size", 1, "--redundant", 4)
     assert alone["flags"] == """--enable-expert-parallel --enable-eplb --eplb-config '{"num_redundant_experts": 4}'"""
+    assert alone["command"] == f"vllm serve MODEL --data-parallel-size 2 {alone['flags']}"
     ours = advice([left, right], "--slots", 1, "--redundant", 0)
     assert (ours["policy"], ours["over_eplb"] > 1.2) == ("ultraep", True)
     *flags, settings = shlex.split(ours["flags"])

@@ -40,6 +40,9 @@ def recommend(
         # Our balancer serves any model, so EPLB is then not the simpler choice.
         candidates.remove("eplb")
         candidates.insert(candidates.index("ultraep") + 1, "eplb")
+    if deployment.settings.domain_size == 1:
+        # A server refuses to balance where no rank can read another's memory.
+        candidates = [name for name in candidates if name not in ("ultraep", "placement")]
 
     speedups = {name: figures.modelled_expert_speedup for name, figures in policies.items()}
     best = "none"

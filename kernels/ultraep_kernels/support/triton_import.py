@@ -1,6 +1,6 @@
 """Triton, or a placeholder for it on macOS and Windows, where `ultraep replay` runs only the CPU implementations.
 
-The placeholder has just what a module needs to define its kernels.
+The placeholder has just what a module needs to define its kernels, and to size their buffers.
 """
 
 from importlib.util import find_spec
@@ -29,11 +29,15 @@ class _MissingKernel:
         raise ModuleNotFoundError("a GPU's kernel needs Triton, which is not installed")
 
 
+def _next_power_of_2(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
 if TYPE_CHECKING or find_spec("triton") is not None:
     import triton
     import triton.language as tl
     from triton.language.extra.cuda import globaltimer
 else:
-    triton = SimpleNamespace(jit=_MissingKernel(), JITFunction=_MissingKernel)
+    triton = SimpleNamespace(jit=_MissingKernel(), JITFunction=_MissingKernel, next_power_of_2=_next_power_of_2)
     tl = SimpleNamespace(constexpr=_Constexpr, tensor=object, dtype=object)
     globaltimer = None
