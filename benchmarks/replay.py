@@ -43,7 +43,7 @@ def measure_replay(path: str, flags: list[str]) -> tuple[float, int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to `ultraep replay`.")
-    parser.add_argument("--steps", type=int, nargs="+", default=[1000, 10_000])
+    parser.add_argument("--steps", type=int, nargs="+", default=[1000, 5120])
     args, replay_flags = parser.parse_known_args()
     print(f"Measured on {hardware(torch.device('cpu'))}.")
     print_header("steps", "seconds", "peak MB")

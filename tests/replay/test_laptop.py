@@ -16,7 +16,7 @@ LINUX_PACKAGES = {"vllm", "triton", "cuda-bindings", "nvidia-ml-py"}
 # torch and numba tell systems apart by name, so they are imported before Linux's own modules go.
 WITHOUT_LINUX = """
 import mmap, os, sys
-sys.modules.update(dict.fromkeys(["vllm", "triton", "cuda", "pynvml", "aiconfigurator_core"]))
+sys.modules.update(dict.fromkeys(["vllm", "triton", "cuda", "pynvml", "aiconfigurator_core", "scipy", "accelerate"]))
 import numba, torch
 sys.modules.update(dict.fromkeys(["fcntl", "resource", "pwd", "termios"]))
 del mmap.MAP_PRIVATE, mmap.MAP_SHARED, os.sched_getaffinity, os.fchmod, os.fork

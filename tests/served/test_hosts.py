@@ -107,6 +107,7 @@ def test_the_doctor_finds_a_rack_on_the_stand_in_driver(fault, findings):
         assert finding in report
 
 
+@pytest.mark.slow
 def test_the_doctor_starts_its_own_ranks_and_gives_replay_its_costs(tmp_path, capsys):
     costs, command = tmp_path / "costs.json", [PROGRAMS / "ultraep", "doctor", "--ranks", "3", "--json"]
     done = subprocess.run(command, text=True, capture_output=True, check=False)
@@ -118,6 +119,7 @@ def test_the_doctor_starts_its_own_ranks_and_gives_replay_its_costs(tmp_path, ca
     assert json.loads(capsys.readouterr().out)["copy_cost"] == json.loads(done.stdout)["copy"] > 0
 
 
+@pytest.mark.slow
 def test_the_layer_benchmark_measures_real_links(tmp_path):
     """At the given link speed a copy would take half a minute, so only a measured one can take under a second."""
     sizes = "--models", "tiny", "--tokens", 1024, "--ranks", 2

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import httpx
+import pytest
 
 from testbed.answers import assert_same_answers
 from testbed.server import environment, free_port
@@ -31,6 +32,7 @@ def get(port, route, key=None):
     return httpx.get(f"http://127.0.0.1:{port}{route}", headers=headers, timeout=60, trust_env=False)
 
 
+@pytest.mark.slow
 def test_the_rust_front_end_with_two_engines():
     model, port = tiny(), free_port()
     flags, rust = ("-dp", 2, "--api-key", "secret", "none"), {"VLLM_USE_RUST_FRONTEND": 1}

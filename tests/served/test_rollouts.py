@@ -42,6 +42,7 @@ def assert_answers_in_a_moved_layout(server, model, loaded):
     assert homes(server) != loaded
 
 
+@pytest.mark.slow
 def test_new_weights_under_data_parallelism_with_redundant_experts():
     first, second = tiny(**QWEN), tiny(**QWEN, seed=1)
     assert first.references[0].tokens != second.references[0].tokens

@@ -1,5 +1,6 @@
 """Fine-tune, `save_pretrained`, `vllm serve`."""
 
+import pytest
 import torch
 from transformers import AutoTokenizer
 
@@ -19,6 +20,7 @@ def fine_tune(group, folder, prompts, saved):
     return [each._replace(logprobs=each.logprobs.numpy()) for each in answers]
 
 
+@pytest.mark.slow
 def test_a_fine_tuned_model_is_served_with_the_trainers_answers(tmp_path):
     model = tiny("qwen3_moe", experts=16, top_k=4)
     answers, _ = run_ranks(2, fine_tune, model.path, [each.prompt_ids for each in model.references], tmp_path)

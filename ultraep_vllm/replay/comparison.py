@@ -104,7 +104,8 @@ class Comparison:
         self._num_layers = len(home_rank)
         self._balancer = balancer
         # vLLM's EPLB always follows the model's groups.
-        self.eplb = EplbPolicy(settings, home_rank, num_groups or (model and model.num_groups), history_load)
+        eplb_groups = num_groups or (None if model is None else model.num_groups)
+        self.eplb = EplbPolicy(settings, home_rank, eplb_groups, history_load)
         self._policies: dict[str, Policy] = {
             "none": NoBalancingPolicy(settings, home_rank),
             "eplb": self.eplb,

@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 from numba.core import event
 from tqdm import tqdm
@@ -11,7 +12,7 @@ from tqdm import tqdm
 _INTERVAL_SECONDS = 2
 
 
-def step_bar(num_steps: int) -> "tqdm[None]":
+def step_bar(num_steps: int) -> "tqdm[NoReturn]":
     return tqdm(total=num_steps, unit="step", delay=_INTERVAL_SECONDS, mininterval=_INTERVAL_SECONDS, leave=False)
 
 

@@ -7,6 +7,7 @@ Without it there is a rough figure from assumed rates, which leaves out attentio
 import logging
 import math
 import tempfile
+import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,7 +45,7 @@ def rest_of_step(model: ModelShape, model_name: str, deployment: Deployment, siz
     except ImportError:
         reason = "install ultraep-vllm[estimator] for measured kernels"
     except Exception as error:  # The estimator has no common class for the models and sizes that it lacks.
-        reason = f"{ESTIMATOR} cannot model this setup ({str(error).strip().splitlines()[0][:160]})"
+        reason = f"{ESTIMATOR} cannot model this setup ({textwrap.shorten(repr(error), 160)})"
     note = f"Attention and communication are rough figures from assumed rates: {reason}."
     prefill_seconds = _at_assumed_rates(model, deployment, sizes.prefill_tokens, num_cached_tokens=0)
     decode_seconds = _at_assumed_rates(model, deployment, sizes.decode_tokens, sizes.prompt_tokens)
