@@ -36,7 +36,7 @@ class _RowCollector:
 
 def main() -> None:
     collector = _RowCollector()
-    pytest.main(["-q", "--tb=short", _TEST], plugins=[collector])
+    pytest.main(["-q", "--tb=short", "--slow", _TEST], plugins=[collector])
     if collector.rows is None:
         sys.exit(f"The recipes did not all build, so {PAGE} is unchanged.")
     PAGE.write_text(with_rows(PAGE.read_text(), collector.rows))

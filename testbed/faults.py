@@ -15,6 +15,8 @@ DISAGREEING_TOKENS = [(9,), (2, 3, 40)]  # on each tensor-parallel rank
 PAIR_SECONDS = 1e-5
 LOGGED_REPORTS = {VARIABLE: "logged_reports"}
 REPORT_LINE = "A report was asked for."
+LOGGED_CHOICES = {VARIABLE: "logged_choices"}
+CHOICE_LINE = "A batch chose its copies."
 RESTLESS = {VARIABLE: "restless"}
 EXTENSION = "--worker-extension-cls", f"{__name__}.Faults"
 
@@ -53,6 +55,16 @@ def own_kernel_for_decoding():
         return (ours if len(x) > 8 else RoutedExperts.forward_modular)(layer, x, *args, **kwargs)
 
     wrap(BalancedRoutedExperts, "forward_modular", forward)
+
+
+def logged_choices():
+    from ultraep_kernels.remap import choose
+
+    def log_and_choose(choose_on_cpu, *args):
+        print(CHOICE_LINE, flush=True)
+        choose_on_cpu(*args)
+
+    wrap(choose, "choose_on_cpu", log_and_choose)
 
 
 def little_memory():

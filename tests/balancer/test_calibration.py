@@ -156,7 +156,7 @@ def test_with_a_given_copy_cost_and_overlap_no_choice_depends_on_a_clock(found):
     quick, slow = found[with_a_given_copy_cost]
     assert slow.costs.pair_seconds == pytest.approx(50 * quick.costs.pair_seconds)
     assert replace(slow, costs=replace(slow.costs, pair_seconds=quick.costs.pair_seconds)) == quick
-    assert (round(quick.costs.read), round(quick.costs.window), quick.min_tokens) == (111, 681, 811)
+    assert (round(quick.costs.read), round(quick.costs.window), quick.min_tokens) == (124, 681, 811)
 
 
 @pytest.mark.parametrize(

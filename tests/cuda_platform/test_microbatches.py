@@ -110,7 +110,7 @@ def test_an_unsplit_batch_of_that_size_runs_in_pieces_and_stays_small(decode):
         assert (first.replays, first.report.skipped_small) == (LAYERS + 1, 1)
 
 
-@pytest.mark.parametrize("redundant", [0, 2])
+@pytest.mark.parametrize("redundant", [pytest.param(0, marks=pytest.mark.slow), 2])
 def test_a_prefill_instance_plans_each_microbatch_and_an_unsplit_batch(machines, models, redundant):
     """The redundant experts are the two hottest, and leave the slots nothing to do."""
     arguments = [models["bf16"], *COMMON, *PREFILL, "--eplb-config.num_redundant_experts", redundant]

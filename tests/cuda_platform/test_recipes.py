@@ -128,7 +128,12 @@ class SharedRuns:
         self._results.update(zip(names, by_rank[0], strict=True))
 
 
-ALWAYS_STARTED = RECIPES[::8]  # The others start only under --slow.
+ALWAYS_RUN = RECIPES[::8]  # The others are built and started only under --slow.
+for_each_recipe = pytest.mark.parametrize(
+    "recipe",
+    [pytest.param(recipe, marks=() if recipe in ALWAYS_RUN else pytest.mark.slow) for recipe in RECIPES],
+    ids=lambda recipe: recipe.name,
+)
 
 
 def on_two_ranks(flags):
@@ -137,16 +142,17 @@ def on_two_ranks(flags):
 
 
 @pytest.fixture(scope="module")
-def builds(machines, tmp_path_factory):
+def builds(request, machines, tmp_path_factory):
     folder = tmp_path_factory.mktemp("whole")
-    models = {recipe.name: recipe.checkpoint.write(folder / str(n)) for n, recipe in enumerate(RECIPES)}
+    recipes = RECIPES if request.config.getoption("slow") else ALWAYS_RUN
+    models = {recipe.name: recipe.checkpoint.write(folder / str(n)) for n, recipe in enumerate(recipes)}
     return SharedRuns(machines, build, models, {recipe.name: recipe.flags for recipe in RECIPES})
 
 
 @pytest.fixture(scope="module")
 def starts(request, machines, tmp_path_factory):
     folder = tmp_path_factory.mktemp("narrow")
-    recipes = RECIPES if request.config.getoption("slow") else ALWAYS_STARTED
+    recipes = RECIPES if request.config.getoption("slow") else ALWAYS_RUN
     models = {recipe.name: recipe.checkpoint.shrunk().write(folder / str(n)) for n, recipe in enumerate(recipes)}
     return SharedRuns(machines, start, models, {recipe.name: on_two_ranks(recipe.flags) for recipe in RECIPES})
 
@@ -181,7 +187,7 @@ def test_all_twenty_recipes_are_listed():
     assert len({recipe.name for recipe in RECIPES}) == len(RECIPES)
 
 
-@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.name)
+@for_each_recipe
 def test_the_recipe_keeps_vllms_kernel_until_it_is_timed_and_its_experts_move(recipe, builds):
     built = builds.result(recipe)
     assert built.choice.vllm == built.choice.without_replicas == built.stock
@@ -193,16 +199,13 @@ def test_the_recipe_keeps_vllms_kernel_until_it_is_timed_and_its_experts_move(re
     assert min_tokens <= 0.75 * built.largest, "few batches or none would reach the threshold"
 
 
-@pytest.mark.parametrize(
-    "recipe",
-    [pytest.param(recipe, marks=() if recipe in ALWAYS_STARTED else pytest.mark.slow) for recipe in RECIPES],
-    ids=lambda recipe: recipe.name,
-)
+@for_each_recipe
 def test_the_recipe_starts_and_balances(recipe, builds, starts):
     choice = builds.result(recipe).choice
     assert starts.result(recipe) == choice.vllm or choice.with_replicas is None  # A forced plan needs ids.
 
 
+@pytest.mark.slow
 def test_the_table_in_the_docs_is_current(builds, record_property):
     rows = "".join(table_row(recipe, builds.result(recipe)) for recipe in RECIPES)
     record_property(recipes_table.ROWS_PROPERTY, rows)

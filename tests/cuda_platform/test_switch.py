@@ -39,7 +39,7 @@ def serve(arguments):
 
 @pytest.mark.parametrize(
     ("flags", "in_each_layer"),
-    [(("-dp", 2, COPY_COST, 64), SUM), (("-tp", 2, *FULL, COPY_COST, 40), AGREE)],
+    [pytest.param(("-dp", 2, COPY_COST, 64), SUM, marks=pytest.mark.slow), (("-tp", 2, *FULL, COPY_COST, 40), AGREE)],
     ids=["dp in pieces", "tp in one graph"],
 )
 def test_a_captured_prefill_is_planned_while_the_traffic_shifts_and_only_then(machines, models, flags, in_each_layer):

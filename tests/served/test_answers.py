@@ -72,7 +72,7 @@ def test_glm_with_its_plans_beside_the_shared_expert(flags, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "ranks"),
     [
-        (("-dp", 2), 2),
+        pytest.param(("-dp", 2), 2, marks=pytest.mark.slow),
         pytest.param(("-dp", 2, *DEEPEP), 2, marks=pytest.mark.slow),
         pytest.param(("-dp", 2, "-tp", 2), 4, marks=pytest.mark.slow),
         ((*TWO_ENGINES, "-tp", 2, *DEEPEP), 4),

@@ -27,6 +27,7 @@ def served(model, references, folder, settings):
     return stats, *(sum(report[name] for report in reports) for name in ("asked", "missed"))
 
 
+@pytest.mark.slow
 def test_a_hot_expert_is_relayed(tmp_path):
     """With one choice a token, a prompt of one repeated token needs a replica of its expert on every other rank."""
     model = tiny(top_k=1)

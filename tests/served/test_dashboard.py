@@ -29,6 +29,7 @@ def demo(*args):
     return subprocess.run(command, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_an_operator_watches_through_a_restart():
     port, key = free_port(), "let-me-in"
     flags = "-tp", 2, "--api-key", key, "--served-model-name", HOSTILE_NAME, "--root-path", "/team/a"

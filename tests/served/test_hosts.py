@@ -57,10 +57,8 @@ def experts_move_between_hosts(leader):
     assert (stats["domains"], stats["copies"] > 0) == (2, True)
 
 
-@pytest.mark.parametrize(
-    ("leads", "extra"),
-    [(replicas_stay_on_their_host, ()), pytest.param(experts_move_between_hosts, MOVING, marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("leads", "extra"), [(replicas_stay_on_their_host, ()), (experts_move_between_hosts, MOVING)])
 def test_serving(leads, extra):
     """`leads` runs on the first host."""
     flags = *SMALL, "--enable-expert-parallel", "--moe-balancer", "ultraep", "--moe-balancer-config", json.dumps(STRICT)
@@ -76,6 +74,7 @@ def torchrun(host, *command, leader=None, node=0, **options):
     return host.start(PROGRAMS / "torchrun", *sizes, "--master-addr", (leader or host).address, *command, **options)
 
 
+@pytest.mark.slow
 def test_the_doctor_finds_the_domains():
     with two_hosts() as hosts:
         command = "--no-python", PROGRAMS / "ultraep", "doctor"

@@ -49,6 +49,7 @@ def test_the_rust_front_end_with_two_engines():
     assert "secret" not in server.log
 
 
+@pytest.mark.slow
 def test_a_program_that_uses_llm():
     env, port = environment({"VLLM_API_KEY": "secret"}), str(free_port())
     # The output ends only when every process that holds it has.

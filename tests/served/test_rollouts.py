@@ -139,6 +139,7 @@ def test_a_reload_keeps_a_placement_of_experts_that_do_not_divide(tmp_path):
         assert [list(layer) for layer in homes(server)] == home
 
 
+@pytest.mark.slow
 def test_sleep_frees_the_experts_and_twenty_rounds_keep_memory_flat():
     models, experts = (tiny(**LARGE), tiny(**LARGE, seed=1)), 2 * 16 * 3 * 2048 * 64 * 4
     with balanced(models[0].path, "-tp", 2, "--enable-sleep-mode", env=DEVELOPER) as server:

@@ -33,7 +33,7 @@ def first_run(tmp_path_factory):
 
 
 def test_a_restart_on_more_ranks_balances_its_first_batch_and_goes_on_saving(first_run):
-    (file,) = (first_run / "ultraep" / "history").iterdir()
+    (file,) = (first_run / "ultraep" / "history").glob("*.json")
     saved = file.read_bytes()
     with balanced(model().path, "-tp", 4, env={"VLLM_CACHE_ROOT": first_run}) as server:
         stats = first_batch(server)
@@ -46,7 +46,7 @@ def test_a_restart_on_more_ranks_balances_its_first_batch_and_goes_on_saving(fir
 def test_a_placement_starts_a_moving_layout_beside_a_history_that_is_of_no_use(first_run, tmp_path):
     uneven = ((1,) * 8 + (0,) * 8,) * 3
     Placement(uneven, ranks=2).save(tmp_path / "placement.json")
-    (saved,) = (first_run / "ultraep" / "history").iterdir()
+    (saved,) = (first_run / "ultraep" / "history").glob("*.json")
     (tmp_path / saved.name).mkdir()  # It can be neither read nor replaced.
     settings = STRICT | {"placement": str(tmp_path / "placement.json"), "rehome": True, "history": str(tmp_path)}
     with balanced(model().path, "-tp", 2, settings=settings) as server:

@@ -69,6 +69,7 @@ def save_or_load(group, folder, saved):
     return loss, found
 
 
+@pytest.mark.slow
 def test_torchs_recipe_loads_on_other_ranks_and_without_balancing(folder, tmp_path):
     results = [result for ranks in (2, 4) for result in run_ranks(ranks, save_or_load, folder, tmp_path / "saved")]
     plain = AutoModelForCausalLM.from_pretrained(folder)

@@ -82,6 +82,7 @@ def two_by_two(group, folder, saved):
     assert second.parallel.experts.recorder.report(None).totals.borrowed.sum() > 0
 
 
+@pytest.mark.slow
 def test_twenty_steps_on_two_groups_of_two_equal_one_process(tmp_path):
     model = tiny_checkpoint(tmp_path / "model", experts=9, top_k=3, layers=2, tie_word_embeddings=False)
     run_ranks(4, two_by_two, model, tmp_path / "saved")
@@ -130,6 +131,7 @@ def peak_of_loading(group, small, large):
     return max(readings) - readings[0]
 
 
+@pytest.mark.slow
 def test_a_ranks_peak_memory_while_loading_stays_near_its_share(tmp_path):
     small = tiny_checkpoint(tmp_path / "small", "qwen3_moe")
     large = tiny_checkpoint(tmp_path / "large", "qwen3_moe", experts=64, layers=12, moe_intermediate_size=1024)

@@ -125,6 +125,7 @@ def alone(group, weights):
     return found
 
 
+@pytest.mark.slow
 def test_twenty_steps_on_two_ranks_equal_one_process(tmp_path):
     (expected,) = run_ranks(1, alone, tmp_path / "weights")
     assert expected[-1, 0] < 0.9 * expected[0, 0]

@@ -189,7 +189,7 @@ def _add_batches(
 
         sample = samples[index]
         # A rank that began earlier only waited for the others, so the shortest time is the step's.
-        step_seconds = counts.ticks[:, 0].min() * TICK_SECONDS
+        step_seconds = max(counts.ticks[:, 0].min(), 0) * TICK_SECONDS
         sample[time_samples.NUM_STEPS] = num_steps * (step_seconds > 0)
         sample[time_samples.STEP_SECONDS] = step_seconds
         sample[time_samples.BALANCED_SECONDS] = step_seconds * (is_large and is_balanced and not is_observed)

@@ -82,7 +82,8 @@ def write_expert_times(
         if record.is_observed[layer]:
             pairs = split_evenly(physical_to_logical[layer], load[layer])
         seconds = ticks[:, index] * TICK_SECONDS
-        if not seconds.any() or not pairs.any():
+        # A time of over nine minutes, as in a stall, wraps round and may come out negative.
+        if seconds.min() < 0 or not seconds.any() or not pairs.any():
             continue
         expert_load = _load_of_each_rows_expert(record.expert[layer], load[layer])
         full_speed_seconds = seconds * speeds
