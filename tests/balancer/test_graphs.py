@@ -159,7 +159,7 @@ def steady_shifting_steady(group, plan_fixed):
     costs = Costs(copy=2, plan=12, plan_fixed=plan_fixed, window=100, relay=False)
     apply_settings([balancer], replace(balancer.remapper.recorder.settings, costs=costs))
     passes.run([("capture", whole)], hot=0)
-    for number, hot in enumerate([0] * 22 + list(range(1, 13)) + [12] * 44):
+    for number, hot in enumerate([0] * 22 + list(range(1, 13)) + [12] * 30):
         use_schedule(SCHEDULES[number % 3])
         passes.run([("eager" if group.rank and number % 2 else "replay", whole)], hot=hot)
     return passes.model.report().batches[1:]

@@ -16,6 +16,7 @@ from ultraep_vllm.core.history import LoadPredictor, LoadSummary, shares_of
 # Assumed: the variance of a lasting change in an expert's load, relative to that load.
 _LASTING_VARIANCE = 0.025**2
 _DECAY = 0.9  # Each sample keeps this share of the earlier differences.
+_MAX_VARIANCE_OVER_LATEST = 8  # Once the batches are alike again, an earlier shift must not keep the trust low.
 
 
 class CautiousPredictor:
@@ -40,14 +41,20 @@ class CautiousPredictor:
     def add(self, loads: Sequence[Int64Array], num_steps: int) -> None:
         self._predictor.add(loads, num_steps)
         addresses = np.array([address_of(load) for load in loads])
+        earlier_sums = self._sums * _DECAY
         _add_differences(self._sums, self._last_load, addresses, 1 / num_steps + 1 / self._last_num_steps)
         self._last_num_steps = num_steps
         self._num_steps += num_steps
 
-        squared_differences, squared_shares = self._sums.tolist()
-        variance_of_mean = max(squared_differences, 0) / (squared_shares or 1) / self._num_steps
+        variance = min(_variance(self._sums), _MAX_VARIANCE_OVER_LATEST * _variance(self._sums - earlier_sums))
+        variance_of_mean = variance / self._num_steps
         trust = _LASTING_VARIANCE / (_LASTING_VARIANCE + variance_of_mean)
         _blend(self.shares, self.usual_load, self._predictor.shares, trust)
+
+
+def _variance(sums: FloatArray) -> float:
+    squared_differences, squared_shares = sums.tolist()
+    return float(max(squared_differences, 0) / (squared_shares or 1))
 
 
 @cached_njit(nogil=True)

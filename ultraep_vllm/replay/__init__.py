@@ -7,7 +7,7 @@
     policies, simulation          what each policy does with a batch. Ours runs the server's own code
     comparison, sampling          take the trace, or a sample of its steps, through all policies
     deployment, step_time         the server's parallelism, and the time of all in a step but the experts
-    figures, result               each policy's figures
+    figures, caveats, result      each policy's figures, and where they may mislead
     recommendation, eplb_support  the command to run
     text_report, html_report, plans_file, progress
 

@@ -9,6 +9,7 @@ from ultraep_vllm.common.arrays import FloatArray, Int32Array
 from ultraep_vllm.core.hardware import GPUS, ModelShape
 from ultraep_vllm.core.kernel_times import assumptions, kernel_time
 from ultraep_vllm.core.model_config import find_model
+from ultraep_vllm.replay.caveats import add_caveats
 from ultraep_vllm.replay.comparison import Comparison, PolicyTotals
 from ultraep_vllm.replay.deployment import Deployment
 from ultraep_vllm.replay.figures import FigureMaker, WholeStep
@@ -22,8 +23,6 @@ from ultraep_vllm.replay.inputs import (
 )
 from ultraep_vllm.replay.made_up_traffic import CHANGING_SHARE, made_up_traffic
 from ultraep_vllm.replay.options import (
-    ALL_GATHER,
-    DEEP_EP,
     DEFAULT_DECODE_TOKENS_PER_RANK,
     DEFAULT_IMBALANCES,
     ReplayOptions,
@@ -125,7 +124,7 @@ class _Replayer:
 
         recommended_slots = comparison.recommended_slots()
         maker = self._figure_maker(comparison.totals["none"], settled)
-        self._add_caveats(comparison, is_fitted=is_fitted, is_too_short=is_too_short)
+        add_caveats(trace, self._deployment, comparison, is_fitted=is_fitted, is_too_short=is_too_short)
         result = ReplayResult(
             recommendation=recommend(
                 maker.figures(settled_totals),
@@ -243,41 +242,3 @@ class _Replayer:
             kernel=None if shape is None else kernel_time(shape, gpu),
             whole_step=whole_step,
         )
-
-    def _add_caveats(self, comparison: Comparison, *, is_fitted: bool, is_too_short: bool) -> None:
-        """Say where the figures may mislead."""
-        trace = self._trace
-        settings = self._settings
-        if is_fitted:
-            trace.warnings.append(
-                "The trace is one step, so every layout is fitted to the same data that judges it, which flatters "
-                "layouts. If it is a run's total, give --tokens, and another run as --history."
-            )
-        if settings.costs.copy == 0:
-            trace.warnings.append(
-                "Copies are free in these figures, which flatters the balancer: give --model or --costs."
-            )
-        if is_too_short:
-            remedy = "The recommendation is from its second half, with every policy arranged for the first."
-            trace.warnings.append(
-                f"The trace is too short for the tables to be fair to EPLB, which first rearranges at step "
-                f"{EPLB_FIRST_STEP}. {remedy if trace.num_steps > 1 else 'Give --history.'}"
-            )
-        if len(comparison.judged_steps) < trace.num_steps:
-            trace.notes.append(
-                f"Sampled {len(comparison.judged_steps):,} of the {trace.num_steps:,} steps, in short runs. All steps "
-                "count for the layouts. To simulate them all, give --all-steps."
-            )
-        if self._model and settings.num_domains > 1 and self._options.all2all_backend == ALL_GATHER:
-            trace.notes.append(f"vLLM's default all-gather is slow between hosts: try --all2all-backend {DEEP_EP}.")
-
-        ours = comparison.totals["ultraep"]
-        if ours.num_planned < ours.num_samples:
-            unit = "tokens" if self._top_k else "pairs"
-            route_to_ending = {
-                "plan": ".",
-                "auto": ", and wherever a plan would not pay.",
-                "table": ", and above, as its server did.",
-            }
-            ending = route_to_ending[settings.route]
-            trace.notes.append(f"A layer takes the table, and no plan, under {settings.min_tokens:,} {unit}{ending}")

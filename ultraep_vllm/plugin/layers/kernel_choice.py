@@ -10,14 +10,14 @@ Most of vLLM's kernels take expert ids, and simply stay. A *monolithic* one rout
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
-from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExperts
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExperts, FusedMoEExpertsMonolithic
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from ultraep_vllm.common.errors import BalancerError
@@ -126,7 +126,7 @@ class KernelChooser:
         is_layout_given = settings.placement or releases.initial_placement(parallel.eplb_config)
         ignores_groups = is_layout_given or self._plugin_config.policy_name(parallel) == "vllm"
         # One kernel defines this as a method of its instances, though it reads nothing of them.
-        reports_its_choice = object.__new__(stock).supports_routing_replay_capture()
+        reports_its_choice = cast(FusedMoEExpertsMonolithic, object.__new__(stock)).supports_routing_replay_capture()
         obstacles = {
             "'expert_kernel' is 'balancer'": self._setting == "balancer",
             "'route' is 'plan'": settings.route == "plan" and not has_both_forms,
