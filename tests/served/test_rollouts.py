@@ -156,5 +156,5 @@ def test_sleep_frees_the_experts_and_twenty_rounds_keep_memory_flat():
             awake.append(server.workers_memory())
             handles.append(sum(process.num_fds() for process in server.processes()))
         assert_balanced_answers(server, model.references)
-    assert min(awake[-6:]) == pytest.approx(min(awake[2:8]), abs=experts / 2), awake
+    assert min(awake[-6:]) == pytest.approx(min(awake[2:8]), abs=experts / 4), awake
     assert min(handles[-6:]) <= max(handles[2:8])

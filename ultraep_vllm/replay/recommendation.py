@@ -16,6 +16,8 @@ from ultraep_vllm.replay.result import PolicyFigures, Recommendation
 from ultraep_vllm.replay.simulation import MIN_SAVING
 
 _SIMPLER_FIRST = ("tensor_parallel", "eplb", "ultraep", "placement")
+# EPLB may pass over an unknown model, and our balancer serves any.
+_SAFER_FIRST = ("tensor_parallel", "ultraep", "eplb", "placement")
 # Besides saving `MIN_SAVING`, a policy must be this much faster than a simpler one.
 _MIN_SPEEDUP_OVER_SIMPLER = 1.005
 
@@ -35,14 +37,12 @@ def recommend(
     is_model_known = model is not None and model.architecture is not None
     if not is_model_known and recorded_model is not None:
         eplb_refusal = f"vLLM's EPLB passes over some models, so give --model to have it weighed for {recorded_model}"
-    candidates = [name for name in _SIMPLER_FIRST if name in policies and not (name == "eplb" and eplb_refusal)]
-    if "eplb" in candidates and not is_model_known:
-        # Our balancer serves any model, so EPLB is then not the simpler choice.
-        candidates.remove("eplb")
-        candidates.insert(candidates.index("ultraep") + 1, "eplb")
+    ruled_out = {"eplb"} if eplb_refusal else set()
     if deployment.settings.domain_size == 1:
         # A server refuses to balance where no rank can read another's memory.
-        candidates = [name for name in candidates if name not in ("ultraep", "placement")]
+        ruled_out |= {"ultraep", "placement"}
+    order = _SIMPLER_FIRST if is_model_known else _SAFER_FIRST
+    candidates = [name for name in order if name in policies and name not in ruled_out]
 
     speedups = {name: figures.modelled_expert_speedup for name, figures in policies.items()}
     best = "none"
