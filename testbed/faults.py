@@ -59,6 +59,10 @@ def own_kernel_for_decoding():
 
 def logged_choices():
     from ultraep_kernels.remap import choose
+    from ultraep_vllm.balancer import agreement
+
+    # A tiny model's choice would not repay the slower all-reduce.
+    agreement.ALL_TO_ALL_SECONDS = agreement.TENSOR_PARALLEL_SECONDS
 
     def log_and_choose(choose_on_cpu, *args):
         print(CHOICE_LINE, flush=True)

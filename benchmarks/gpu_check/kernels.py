@@ -13,6 +13,7 @@ from benchmarks.workloads import zipf_loads
 from ultraep_kernels.remap.count import CountBuffers
 from ultraep_kernels.remap.split import bind_split
 from ultraep_kernels.remap.waterfill import SHARE_BITS, bind_waterfill
+from ultraep_vllm.balancer.agreement import MARK_SECONDS
 from ultraep_vllm.balancer.choice_gain import CHOICE_SECONDS, SECONDS_PER_MOVE, SECONDS_PER_PAIR
 from ultraep_vllm.balancer.recorder import LoadRecorder
 from ultraep_vllm.balancer.remapper import ExpertRemapper
@@ -102,7 +103,7 @@ def make_remapper(bench: Bench, model: ModelShape, num_ranks: int, max_pairs: in
 
 
 def _choice_times(bench: Bench, model: ModelShape, load: np.ndarray, topk_ids: torch.Tensor) -> Figures:
-    """The kernel that chooses a small batch's copies, on one host. Its target is the time that the forecasts assume."""
+    """The kernels that choose a small batch's copies, on one host. Their targets are the times that are assumed."""
     num_ranks = MAX_DOMAIN_SIZE
     costs = Costs(read=READ_COST)
     settings = ResolvedSettings(num_ranks, NUM_SLOTS, num_ranks, costs, num_redundant=num_ranks, min_tokens=2**20)
@@ -118,7 +119,8 @@ def _choice_times(bench: Bench, model: ModelShape, load: np.ndarray, topk_ids: t
     remapper.choice_inputs.is_worthwhile.fill_(1)
     assumed_seconds = CHOICE_SECONDS + SECONDS_PER_PAIR * topk_ids.numel() + SECONDS_PER_MOVE * TYPICAL_MOVES
     added = at_most(round(assumed_seconds * 1e6, 1), bench.microseconds(remap) - by_table)
-    return {f"table, {CHOSEN_TOKENS} tokens": by_table, "choice of copies, added": added}
+    marks = at_most(MARK_SECONDS * 1e6, bench.microseconds(partial(remapper.mark, topk_ids)))
+    return {f"table, {CHOSEN_TOKENS} tokens": by_table, "choice of copies, added": added, "marks": marks}
 
 
 def _make_split(bench: Bench, num_ranks: int, load: torch.Tensor) -> Callable[[], None]:

@@ -9,6 +9,7 @@ from vllm.distributed.eplb.policy import DefaultEplbPolicy, EplbStats
 
 from benchmarks.baselines import ultraep_plan
 from benchmarks.races.traffic import Race
+from ultraep_vllm.balancer.agreement import ALL_TO_ALL_SECONDS, TENSOR_PARALLEL_SECONDS, with_agreement
 from ultraep_vllm.common.arrays import FloatArray, Int32Array
 from ultraep_vllm.common.costs import Costs
 from ultraep_vllm.common.settings import ResolvedSettings
@@ -59,7 +60,7 @@ def default_settings(race: Race, num_experts: int) -> ResolvedSettings:
         min_tokens = reachable_min_tokens(COSTS, race.ranks, num_experts, race.top_k, race.tokens)
     else:
         min_tokens = default_min_tokens(COSTS, race.ranks, num_experts, race.top_k)
-    return ResolvedSettings(
+    settings = ResolvedSettings(
         num_ranks=race.ranks,
         num_slots=num_slots,
         domain_size=race.domain_size,
@@ -68,7 +69,10 @@ def default_settings(race: Race, num_experts: int) -> ResolvedSettings:
         top_k=race.top_k,
         min_tokens=min_tokens,
         route="auto",
+        has_gathered_ids=not race.parallelism,
     )
+    seconds = TENSOR_PARALLEL_SECONDS if race.parallelism == "-tp" else ALL_TO_ALL_SECONDS
+    return with_agreement(settings, seconds / COSTS.pair_seconds, num_experts)
 
 
 def _our_time(

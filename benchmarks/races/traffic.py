@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -48,13 +48,16 @@ class Race:
     tokens: int  # In a batch, over all ranks.
     is_decode: bool = False  # The server can schedule no larger batch, as in llm-d's decode instance.
     is_thinned: bool = False  # A batch takes only as much of its last request as fits, so it stays a small batch.
+    # By default the ranks gather their ids. In the other cases they need an all-reduce to choose a batch's copies.
+    parallelism: Literal["", "-tp", "all-to-all"] = ""
     seed: int = 0
 
     @property
     def setup(self) -> str:
         domains = f" in domains of {self.domain_size}" if self.domain_size < self.ranks else ""
         decode = ", decode" if self.is_decode else ""
-        return f"{self.traffic}, {self.ranks} ranks{domains}, +{self.redundant}{decode}"
+        parallelism = f", {self.parallelism}" if self.parallelism else ""
+        return f"{self.traffic}, {self.ranks} ranks{domains}, +{self.redundant}{decode}{parallelism}"
 
     @property
     def top_k(self) -> int:
@@ -125,6 +128,13 @@ RACE_TO_TARGET: dict[Race, float | None] = {
     Race("decoding", ranks=8, domain_size=8, redundant=8, tokens=128): None,
     Race("decoding", ranks=8, domain_size=8, redundant=16, tokens=32): None,
     Race("decoding", ranks=8, domain_size=8, redundant=32, tokens=32): None,
+    Race("decoding", ranks=8, domain_size=8, redundant=8, tokens=16, parallelism="-tp"): None,
+    Race("decoding", ranks=8, domain_size=8, redundant=8, tokens=32, parallelism="-tp"): None,
+    Race("decoding", ranks=8, domain_size=8, redundant=8, tokens=64, parallelism="-tp"): None,
+    Race("decoding", ranks=8, domain_size=8, redundant=8, tokens=128, parallelism="-tp"): None,
+    Race("decoding", ranks=8, domain_size=8, redundant=32, tokens=32, parallelism="-tp"): None,
+    Race("decoding", ranks=8, domain_size=8, redundant=8, tokens=32, parallelism="all-to-all"): None,
+    Race("decoding", ranks=8, domain_size=8, redundant=32, tokens=32, parallelism="all-to-all"): None,
     Race("steady", ranks=8, domain_size=8, redundant=8, tokens=32): None,
     Race("steady", ranks=8, domain_size=8, redundant=8, tokens=256): 0.95,
     Race("steady", ranks=8, domain_size=8, redundant=8, tokens=4096): 0.965,

@@ -11,6 +11,7 @@ from tests.kernels.batches import Batch, on_each_backend
 from ultraep_kernels.remap.choose import MAX_CHOSEN_PAIRS, ChoiceInputs, bind_choose
 from ultraep_kernels.remap.copy_search import READ_TIME, search_on_cpu
 from ultraep_kernels.remap.lookup import bind_lookup, pack_tables
+from ultraep_kernels.remap.mark import bind_mark
 from ultraep_vllm.core.layout import Layout
 
 RANK, SLOTS, BANKS = 1, 1, 2
@@ -50,17 +51,20 @@ class Chooser:
         self.logical = np.hstack([held, np.full((num_ranks, BANKS * SLOTS), -1)])
         sizes = {"num_static": num_static, "rank": RANK, "backend": backend}
         self.choose = bind_choose(self.inputs, self.loads, num_local_experts=self.logical.shape[1], **sizes)
+        self.mark = bind_mark(layout.num_experts, self.loads.device, backend)
         self.look_up = bind_lookup(
             self.inputs.tables, self.loads, num_experts=layout.num_experts, bank=(0, BANKS), **sizes
         )
 
-    def run(self, batch, by_lookup=False):
-        """The physical ids and the counts."""
+    def run(self, batch, by_lookup=False, peer=None):
+        """The physical ids and the counts. With the batch of a `peer`, the batch is distributed."""
         ids, _, is_padding = batch.tensors(self.loads.device)
         out = torch.full_like(ids, -7)
         self.loads.zero_()
         if by_lookup:
-            self.look_up(ids, is_padding, out, 1, 1, False)
+            self.look_up(ids, is_padding, out, 1, 1, peer is not None)
+        elif peer is not None:
+            self.choose(ids, is_padding, out, 1, 1, True, self.mark(ids) + self.mark(peer.tensors(ids.device)[0]))
         else:
             self.choose(ids, is_padding, out, 1, 1)
         assert not self.loads[0].any()
@@ -98,16 +102,40 @@ def test_the_kernel_and_its_twin_send_each_expert_to_the_same_one_of_its_copies(
             np.testing.assert_array_equal(counted, load[:, :-SLOTS] * (np.arange(num_ranks) == RANK)[:, None])
 
 
-def test_with_its_flag_off_it_is_the_lookup(device):
+@pytest.mark.parametrize(("shape", "dtype"), [((3, 5, 9), np.int64), ((2, 260, 514), np.int32)])
+def test_ranks_that_sum_their_marks_choose_as_if_each_had_all_ids(device, shape, dtype):
+    random = np.random.default_rng(4)
+    num_ranks, _, num_experts = shape
+    held = any_layout(random, *shape)
+    for place in on_each_backend(device):
+        chooser = Chooser(held, *place)
+        for sizes in [(0, 3), (2, 0), (1, 2), (200, 7), (5, 40)]:
+            own, peer = (Batch.random(random, n, 3, np.arange(num_experts), num_experts, dtype=dtype) for n in sizes)
+            physical, counted = chooser.run(own, peer=peer)
+            of_both, _ = chooser.run(batch_of(np.vstack([own.home, peer.home]), num_experts))
+            np.testing.assert_array_equal(physical, of_both[: len(physical)])
+            load = np.bincount(physical[own.is_load], minlength=chooser.logical.size).reshape(num_ranks, -1)
+            np.testing.assert_array_equal(counted, load[:, :-SLOTS])
+
+
+def test_the_marks_suit_vllms_custom_all_reduce(device):
+    for backend, place in on_each_backend(device):
+        marks = bind_mark(6, torch.device(place), backend)(torch.tensor([[4, -1], [6, 1], [4, 7]], device=place))
+        assert (marks.dtype, marks.tolist()) == (torch.float32, [0, 1, 0, 0, 1, 0, 0, 0])
+
+
+@pytest.mark.parametrize("is_distributed", [False, True])
+def test_with_its_flag_off_it_is_the_lookup(device, is_distributed):
     random = np.random.default_rng(1)
     held = any_layout(random, 8, 11, 64)
     batch = Batch.random(random, 100, 3, np.arange(64), 64)
+    peer = batch if is_distributed else None
     for place in on_each_backend(device):
         chooser = Chooser(held, *place)
-        chosen, _ = chooser.run(batch)
+        chosen, _ = chooser.run(batch, peer=peer)
         chooser.inputs.is_worthwhile.zero_()
-        looked_up, counted = chooser.run(batch, by_lookup=True)
-        np.testing.assert_equal(chooser.run(batch), (looked_up, counted))
+        looked_up, counted = chooser.run(batch, by_lookup=True, peer=peer)
+        np.testing.assert_equal(chooser.run(batch, peer=peer), (looked_up, counted))
         assert (chosen != looked_up).any()
 
 

@@ -12,6 +12,7 @@ from ultraep_kernels.planner import bind_plan
 from ultraep_kernels.remap.choose import ChoiceInputs, bind_choose
 from ultraep_kernels.remap.count import CountBuffers, bind_count
 from ultraep_kernels.remap.lookup import bind_lookup, table_width
+from ultraep_kernels.remap.mark import bind_mark
 from ultraep_kernels.remap.reroute import bind_reroute
 from ultraep_kernels.remap.split import bind_split
 from ultraep_kernels.remap.waterfill import bind_waterfill
@@ -63,7 +64,7 @@ def launch():
     layout = (tables.new_zeros(2, 256), tables.new_zeros(2, 2, 8))
     inputs = ChoiceInputs(*layout, tables.new_zeros(8), tables, tables[:, 0])
     choose = bind_choose(inputs, tables.new_zeros(2, 8, 37), num_static=33, num_local_experts=37, rank=1, **triton)
-    choose(ids[:32], is_padding, ids[32:64], 1, 1)
+    choose(ids[:32], is_padding, ids[32:64], 1, 1, True, bind_mark(256, ids.device, **triton)(ids[:32]))
     make_stopwatch(torch.device("cpu"), **triton)
     table = torch.zeros(num_ranks, 4, dtype=torch.int64)
     reduce(planned.slot_expert, table[:, 0].clone(), out=torch.zeros(num_static, 2**16), rank=1, **triton)

@@ -109,7 +109,7 @@ def test_the_settings_survive_a_trace(tmp_path, route):
     # A new field must get a value above, and so a place in the trace, unless only a running server reads it.
     only_for_servers = {"is_min_tokens_given", "pair_seconds", "overlap", "copy_seconds"}
     only_for_servers |= {"adapts", "has_control", "rank_speed", "expert_overhead_seconds"}
-    only_for_servers |= {"router_group_size", "has_gathered_ids", "waterfill_per_load"}
+    only_for_servers |= {"router_group_size", "has_gathered_ids", "agreeing_buckets", "agreement", "waterfill_per_load"}
     left_at_default = {
         field.name
         for instance in (settings, costs)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from ultraep_vllm.balancer.agreement import with_agreement
 from ultraep_vllm.balancer.hedging import hedge_shares
 from ultraep_vllm.balancer.prediction import CautiousPredictor
 from ultraep_vllm.balancer.time_samples import work_saved_in_small_batches
@@ -37,6 +38,17 @@ def test_copies_are_chosen_and_charged_only_where_that_repays_the_kernel():
     _, all_active = served(4096)
     assert (chosen.delay.min() > 0, too_dear.delay.max(), all_active.delay.max()) == (True, 0, 0)
     assert chosen.time < 0.96 * too_dear.time
+
+
+def test_ranks_agree_only_at_sizes_where_that_repays_the_all_reduce():
+    by_table = replace(SETTINGS, has_gathered_ids=False)
+    quick, slow = (with_agreement(by_table, cost, EXPERTS) for cost in (40, 2 * READ))
+    _, agreed = served(128, quick)
+    assert agreed.delay.min() > 40
+    assert served(128)[1].time < agreed.time < served(128, by_table)[1].time
+    assert (served(1024, quick)[1].delay.max(), slow.agreeing_buckets) == (0, ())
+    assert with_agreement(SETTINGS, 40, EXPERTS) == SETTINGS
+    assert with_agreement(replace(by_table, min_tokens=17), 10, EXPERTS).agreeing_buckets[-1] == 7
 
 
 def test_the_reported_saving_does_not_count_a_read_for_each_copy_that_took_turns():

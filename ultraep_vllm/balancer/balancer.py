@@ -11,6 +11,7 @@ all-to-all backend. The table is one kernel, and is as good while the traffic is
 any load. A CUDA graph cannot choose, so it launches both, and a flag in device memory lets one take effect.
 
 With redundant experts, the table's launch for a very small batch may instead choose one copy of each active expert.
+Ranks that have not gathered their ids first agree on those experts by an all-reduce, at the sizes where that pays.
 
 The caller, such as `ultraep_vllm.plugin.layers`, does this on every rank:
 

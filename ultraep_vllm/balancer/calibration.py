@@ -1,4 +1,4 @@
-"""Measure the costs that need a running balancer or a whole model: a plan's time, and the prefetch overlap time.
+"""Measure the costs that need a running balancer or a whole model: a plan, an agreement and the prefetch overlap.
 
 `tuning.py` has measured the others by then. Every rank calls these functions, and all end with the same costs.
 """
@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ultraep_vllm.balancer.agreement import with_agreement
 from ultraep_vllm.balancer.balancer import Balancer
 from ultraep_vllm.balancer.routes import Route
 from ultraep_vllm.balancer.tuning import HEAD_START_CYCLES, REPEATS, hidden_share, time_repeatedly, typical_time
@@ -25,6 +26,8 @@ from ultraep_vllm.distributed.expert_store import synchronize
 from ultraep_vllm.distributed.group import ExpertParallelGroup
 
 _MAX_TIMED_TOKENS = 8192
+_AGREEING_TOKENS = 32
+_AGREEMENTS_IN_A_ROW = 8  # One alone is shorter than the error of a timing.
 
 # A timed forward pass: its tokens over all ranks, and this rank's `OverlapStopwatch.seconds`.
 TimedPass = tuple[int, list[float]]
@@ -82,15 +85,41 @@ def calibrate_plan(
     group.barrier()
     fixed_seconds = time_repeatedly(group, switched_off_plan)
     plan_seconds = time_repeatedly(group, plan_one_layer)
-    if group.device.type == "cuda" and not is_captured:
-        # Outside a CUDA graph, the host's time for the launches counts too.
-        plan_seconds += typical_time(timeit.repeat(plan_one_layer, repeat=1 + REPEATS, number=1), group.device)
-        synchronize(group.device)
+    if not is_captured:
+        plan_seconds += _launch_seconds(group.device, plan_one_layer)
     # The quickest rank's time is the true one. The others' include their wait for it in a collective.
     plan_cost = min(group.gather(plan_seconds)) / settings.costs.pair_seconds
     fixed_cost = min(group.gather(fixed_seconds)) / settings.costs.pair_seconds
     costs = replace(settings.costs, plan=plan_cost, plan_fixed=min(fixed_cost, plan_cost))
     apply_settings(balancers, with_costs(settings, costs, state.num_experts))
+
+
+def calibrate_agreement(balancers: Sequence[Balancer], group: ExpertParallelGroup, *, is_captured: bool) -> None:
+    """Time an agreement on a small batch's active experts, and fix the sizes at which it pays."""
+    remapper = balancers[0].remapper
+    state = remapper.recorder.layout_state
+    settings = remapper.recorder.settings
+    topk_ids = skewed_ids(state, _AGREEING_TOKENS, settings.top_k).to(group.device)
+
+    def agree_repeatedly() -> None:
+        for _ in range(_AGREEMENTS_IN_A_ROW):
+            remapper.agree(topk_ids)
+
+    group.barrier()
+    seconds = time_repeatedly(group, agree_repeatedly)
+    if not is_captured:
+        seconds += _launch_seconds(group.device, agree_repeatedly)
+    cost = min(group.gather(seconds)) / _AGREEMENTS_IN_A_ROW / settings.costs.pair_seconds
+    apply_settings(balancers, with_agreement(settings, cost, state.num_experts))
+
+
+def _launch_seconds(device: torch.device, work: Callable[[], object]) -> float:
+    """The host's time for the launches of `work`, which counts too outside a CUDA graph."""
+    if device.type != "cuda":
+        return 0
+    seconds = typical_time(timeit.repeat(work, repeat=1 + REPEATS, number=1), device)
+    synchronize(device)
+    return seconds
 
 
 def skewed_ids(state: LayoutState, num_tokens: int, top_k: int) -> torch.Tensor:

@@ -6,6 +6,7 @@ from ultraep_kernels.remap.choose import MAX_CHOSEN_PAIRS
 from ultraep_kernels.remap.copy_search import READ_TIME, search_on_cpu
 from ultraep_kernels.support.jit import cached_njit
 from ultraep_vllm.balancer.forecast import CHOOSES_COPIES, Forecast, RowFormat, shares_in
+from ultraep_vllm.balancer.routes import small_batch_pairs
 from ultraep_vllm.common.arrays import FloatArray, Int32Array
 from ultraep_vllm.common.costs import Costs
 from ultraep_vllm.common.settings import ResolvedSettings
@@ -17,7 +18,7 @@ CHOICE_SECONDS = 1.5e-6
 SECONDS_PER_PAIR = 1e-9
 SECONDS_PER_MOVE = 0.25e-6
 # With more redundant experts than this, the search ends unfinished, and judging it takes the host too long.
-_MAX_REDUNDANT = 64
+MAX_REDUNDANT = 64
 # More redundant experts make a sample dearer, and the gain clearer.
 _MAX_SAMPLES = 32
 _SAMPLED_REDUNDANT = 512
@@ -35,10 +36,14 @@ def choice_time(costs: Costs, num_pairs: float, num_moves: FloatArray) -> FloatA
 
 
 def mark_worthwhile_layers(
-    forecast: Forecast, physical_to_logical: Int32Array, shares: FloatArray, num_pairs: int, settings: ResolvedSettings
+    forecast: Forecast, physical_to_logical: Int32Array, shares: FloatArray, bucket: int, settings: ResolvedSettings
 ) -> None:
-    """Set `CHOOSES_COPIES` where the choice beats the forecast's table on random batches of these shares."""
-    if num_pairs > MAX_CHOSEN_PAIRS or not settings.can_choose_copies or settings.num_redundant > _MAX_REDUNDANT:
+    """Set `CHOOSES_COPIES` where the choice beats the forecast's table on random batches of these shares.
+
+    The cost of an agreement has no part in this, because its bucket pays that either way.
+    """
+    num_pairs = small_batch_pairs(bucket)
+    if num_pairs > MAX_CHOSEN_PAIRS or not settings.can_choose_copies(bucket) or settings.num_redundant > MAX_REDUNDANT:
         return
     num_samples = min(_SAMPLED_REDUNDANT // settings.num_redundant, _MAX_SAMPLES)
     savings, num_moves = _sample_savings(

@@ -22,7 +22,7 @@ from ultraep_vllm.balancer.hedging import hedge_shares
 from ultraep_vllm.balancer.host_planner import PlannerSettings, plan_savings
 from ultraep_vllm.balancer.ledger import CountedBatch
 from ultraep_vllm.balancer.prediction import CautiousPredictor
-from ultraep_vllm.balancer.routes import plans_without_history
+from ultraep_vllm.balancer.routes import plans_without_history, small_batch_pairs
 from ultraep_vllm.balancer.shares import choose_replicas_and_shares
 from ultraep_vllm.common.arrays import BoolArray, FloatArray, Int32Array, Int64Array
 from ultraep_vllm.common.report import BatchRecords
@@ -86,7 +86,7 @@ class Forecaster:
             return {}  # Small batches use no slots, so there is nothing to choose.
         self._small_predictor.add([part.load for part in parts], sum(part.num_steps for part in parts))
         self._recent_small_loads.extend(part.load for part in parts)
-        return {bucket: self._forecast_small(parts[-1].layout, 2**bucket // 2) for bucket in sorted(buckets)}
+        return {bucket: self._forecast_small(parts[-1].layout, bucket) for bucket in sorted(buckets)}
 
     def after_large_batches(self, batches: Sequence[CountedBatch]) -> dict[int, Forecast]:
         """New forecasts by bucket, from the large batches since the last call. There are at most two."""
@@ -153,13 +153,14 @@ class Forecaster:
             history.prefers_plan,
         )
 
-    def _forecast_small(self, layout: Layout, num_pairs: int) -> Forecast:
+    def _forecast_small(self, layout: Layout, bucket: int) -> Forecast:
+        num_pairs = small_batch_pairs(bucket)
         never = np.zeros(len(layout.version), bool)
         forecast = self._forecast(
             layout, self._small_predictor, self._recent_small_loads, num_pairs, 0, never, is_small=True
         )
         shares = self._small_predictor.shares
-        mark_worthwhile_layers(forecast, layout.physical_to_logical, shares, num_pairs, self._settings)
+        mark_worthwhile_layers(forecast, layout.physical_to_logical, shares, bucket, self._settings)
         return forecast
 
     def _forecast_large(self, layout: Layout, history: _BucketHistory) -> Forecast:

@@ -9,6 +9,7 @@ from ultraep_kernels.planner import bind_plan, scratch_for
 from ultraep_kernels.remap.choose import MAX_CHOSEN_PAIRS, ChoiceInputs, bind_choose
 from ultraep_kernels.remap.count import CountBuffers, bind_count
 from ultraep_kernels.remap.lookup import bind_lookup
+from ultraep_kernels.remap.mark import bind_mark
 from ultraep_kernels.remap.pairs import check_ids, check_padding
 from ultraep_kernels.remap.reroute import bind_reroute
 from ultraep_kernels.remap.split import bind_split
@@ -26,6 +27,9 @@ from ultraep_vllm.core.handicaps import planner_handicaps
 from ultraep_vllm.core.layout import Layout, upload
 from ultraep_vllm.distributed.group import AllReduce
 
+# It returns the sum of a vector over all ranks whose ids can differ, and may overwrite the vector.
+SumMarks = Callable[[torch.Tensor], torch.Tensor]
+
 
 class ExpertRemapper:
     """The part of balancing that moves no weights. Serving, training and replay all use it.
@@ -38,6 +42,8 @@ class ExpertRemapper:
         routes: the route of each layer that has run in this batch.
         source, quota: each layer's latest plan, as in `Counts`.
         choice_inputs: what the kernel that chooses a small batch's copies reads.
+        mark: the kernel of `bind_mark`.
+        sum_marks: the collective of an agreement. Whoever sets `agreeing_buckets` in the settings must set this.
     """
 
     def __init__(
@@ -120,6 +126,8 @@ class ExpertRemapper:
                 rank=rank,
                 backend=backend,
             )
+        self.mark = bind_mark(state.num_experts, self._device, backend)
+        self.sum_marks: SumMarks | None = None
         self.clock = StepClock(self.counters, backend)
         self._handicaps = self.source.new_zeros(capacity.num_ranks)
 
@@ -195,18 +203,28 @@ class ExpertRemapper:
         bucket = self.forecasts.layout_bucket if route.is_by_layout else route.bucket
         table_index = bucket * self._layout_state.num_layers + layer
         is_padding = self._padding_mask(is_padding)
-        if not is_distributed and self.may_choose_copies(route, topk_ids.numel()):
-            self._choose_kernel(topk_ids, is_padding, out, table_index, layer)
-            return
+        if self.may_choose_copies(route, topk_ids.numel()):
+            if not self.recorder.settings.has_gathered_ids:
+                self._choose_kernel(topk_ids, is_padding, out, table_index, layer, is_distributed, self.agree(topk_ids))
+                return
+            if not is_distributed:
+                self._choose_kernel(topk_ids, is_padding, out, table_index, layer)
+                return
         look_up = self._lookup_kernels[route.is_large]
         look_up(topk_ids, is_padding, out, table_index, layer, is_distributed, *self._switch_of(layer))
+
+    def agree(self, topk_ids: torch.Tensor) -> torch.Tensor:
+        """The same vector on all ranks, which is above 0 for each expert that is among any rank's ids."""
+        assert self.sum_marks is not None
+        return self.sum_marks(self.mark(topk_ids))
 
     def may_choose_copies(self, route: Route, num_pairs: int) -> bool:
         """Whether such a batch launches the kernel that can choose its copies.
 
-        No cost has a part in this, because a rank that replays an old graph must agree with one that runs eagerly.
+        This never changes once a graph is captured, because a rank that replays must agree with one that runs eagerly.
         """
-        return self.recorder.settings.can_choose_copies and not route.is_large and num_pairs <= MAX_CHOSEN_PAIRS
+        fits_kernel = not route.is_large and num_pairs <= MAX_CHOSEN_PAIRS
+        return fits_kernel and self.recorder.settings.can_choose_copies(route.bucket)
 
     def end_batch(self, *, ends_step: bool = False) -> CountedBatch | None:
         """Hand the batch to the recorder, and let any forecast that is due take effect. Returns it if it was large.

@@ -79,6 +79,11 @@ def size_class(num_pairs: int) -> int:
     return (num_pairs * 3 // 2).bit_length()
 
 
+def small_batch_pairs(bucket: int) -> int:
+    """The pairs of a typical batch in a bucket of small batches, whose number is its size class."""
+    return (1 << bucket) // 2
+
+
 def mean_load_in(bucket: int, num_ranks: int) -> float:
     """A rank's mean load in a typical batch of a bucket of large batches, whose number is its size class plus one."""
     return float(2 ** (bucket - 2) / num_ranks)

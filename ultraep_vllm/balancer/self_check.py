@@ -192,10 +192,12 @@ def _chooses_as_the_cpu(remapper: ExpertRemapper, topk_ids: torch.Tensor, rank: 
         topk_ids.cpu().numpy(),
         np.zeros(0, bool),
         on_cpu,
+        remapper.mark(topk_ids).cpu().numpy(),  # The device chose from the ids, so this checks the marks too.
         state.layout.logical_to_home[0],
         state.layout.redundant_to_home[0],
         inputs.read_times.cpu().numpy(),
         np.zeros((capacity.num_ranks, capacity.num_static), np.int32),
+        False,
         rank,
         capacity.num_static,
         capacity.num_local_experts,

@@ -58,7 +58,7 @@ def resolve_settings(store: ExpertStore, shape: ExpertShape, config: BalancerCon
         costs = _measure_costs(store, shape, pair_seconds)
         costs_for_threshold = costs
     else:
-        costs = _in_proportion(config.copy_cost)
+        costs = _costs_in_proportion(config.copy_cost)
         costs_for_threshold = Costs(copy=config.copy_cost)
     costs = _with_overlap(costs, _resolve_overlap(store, shape, config))
     min_tokens = config.min_tokens or default_min_tokens(
@@ -97,15 +97,25 @@ def _measure_costs(store: ExpertStore, shape: ExpertShape, pair_seconds: float) 
     )
 
 
-def _in_proportion(copy_cost: int) -> Costs:
+def _costs_in_proportion(copy_cost: int) -> Costs:
     """Scale a typical GPU's costs to a given `copy_cost`. No clock has a part in this."""
-    typical_costs = modelled_costs(MODELS["deepseek-v3"], GPUS["h100"])
+    typical_costs = _typical_costs()
     return Costs(
         copy=copy_cost,
         read=typical_costs.read * copy_cost / typical_costs.copy,
         plan=typical_costs.plan * copy_cost / typical_costs.copy,
         window=typical_costs.window * copy_cost / typical_costs.copy,
     )
+
+
+def in_proportion(seconds: float, copy_cost: int) -> float:
+    """The cost, beside a given `copy_cost`, of what takes so long on a typical GPU."""
+    typical_costs = _typical_costs()
+    return seconds / typical_costs.pair_seconds * copy_cost / typical_costs.copy
+
+
+def _typical_costs() -> Costs:
+    return modelled_costs(MODELS["deepseek-v3"], GPUS["h100"])
 
 
 def _resolve_overlap(store: ExpertStore, shape: ExpertShape, config: BalancerConfig) -> float:

@@ -24,6 +24,7 @@ class Costs:
     plan: float = 0  # Running the kernels that count, plan and remap one layer.
     # The part of `plan` that nothing hides: its collectives. A CUDA graph pays it even while its plan is switched off.
     plan_fixed: float = 0
+    agreement: float = 0  # Marking a small batch's active experts, and summing the marks over the ranks.
     # The shared expert hides `shared_per_load * mean_load` of the rest of a plan, and of its on-demand copies.
     shared_per_load: float = 0
     # Up to this mean load it hides nothing, because vLLM runs it on a stream of its own.
@@ -50,6 +51,7 @@ class Costs:
             read=self.read * scale,
             plan=self.plan * scale,
             plan_fixed=self.plan_fixed * scale,
+            agreement=self.agreement * scale,
             shared_per_load=self.shared_per_load * scale,
             window=self.window * scale,
             window_per_load=self.window_per_load * scale,

@@ -38,6 +38,8 @@ class ResolvedSettings:
     router_group_size: int | None = None
     # Whether all ranks have one copy of the whole batch's ids, as after an all-gather. Tensor-parallel ranks do not.
     has_gathered_ids: bool = True
+    # Without gathered ids, the small batches of these buckets agree on their active experts by an all-reduce.
+    agreeing_buckets: tuple[int, ...] = ()
     waterfill_per_load: float = 0  # Under Waterfill: the shared expert's work, as a share of the routed load.
     rank_speed: tuple[float, ...] = ()  # It is under 1 for each persistently slow rank, and empty if there is none.
 
@@ -45,10 +47,9 @@ class ResolvedSettings:
     def num_domains(self) -> int:
         return self.num_ranks // self.domain_size
 
-    @property
-    def can_choose_copies(self) -> bool:
-        """Whether a small batch may choose among an expert's copies. Ranks whose ids differ would disagree."""
-        return self.num_redundant > 0 and self.has_gathered_ids
+    def can_choose_copies(self, bucket: int) -> bool:
+        """Whether a small batch may choose among an expert's copies. All ranks must know the same active experts."""
+        return self.num_redundant > 0 and (self.has_gathered_ids or bucket in self.agreeing_buckets)
 
     @property
     def speeds(self) -> FloatArray:

@@ -1,7 +1,8 @@
 """How the simulated server spreads the model over its GPUs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from ultraep_vllm.balancer.agreement import ALL_TO_ALL_SECONDS, TENSOR_PARALLEL_SECONDS, with_agreement
 from ultraep_vllm.common.settings import ResolvedSettings
 from ultraep_vllm.core.hardware import GpuSpec, ModelShape
 from ultraep_vllm.replay.options import ALL_GATHER
@@ -32,9 +33,15 @@ class Deployment:
     def tensor_parallel_size(self) -> int:
         return self.settings.num_ranks // self.num_engines
 
-    @property
-    def has_gathered_ids(self) -> bool:
-        return self.num_engines > 1 and self.all2all_backend == ALL_GATHER
+    def settings_for_small_batches(self, num_experts: int) -> ResolvedSettings:
+        """`settings`, with what it takes here to choose a small batch's copies."""
+        is_all_gather = self.all2all_backend == ALL_GATHER
+        settings = replace(self.settings, has_gathered_ids=is_all_gather and self.num_engines > 1)
+        # An all-reduce's time is known only within one host.
+        if not settings.costs.pair_seconds or settings.num_ranks > self.gpu.host_size:
+            return settings
+        seconds = TENSOR_PARALLEL_SECONDS if is_all_gather else ALL_TO_ALL_SECONDS
+        return with_agreement(settings, seconds / settings.costs.pair_seconds, num_experts)
 
     @property
     def can_split_experts(self) -> bool:

@@ -103,7 +103,7 @@ class _Replayer:
         self._top_k = known_top_k(trace, model)
         gpu = GPUS[options.trace.gpu_or_default]
         deployment = Deployment(model, gpu, replay_settings(trace, model, options), options.all2all_backend)
-        self._settings = replace(deployment.settings, has_gathered_ids=deployment.has_gathered_ids)
+        self._settings = deployment.settings_for_small_batches(trace.num_experts)
         self._deployment = replace(deployment, settings=self._settings)
 
     def replay(self, history_load: FloatArray | None) -> Replay:

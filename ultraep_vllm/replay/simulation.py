@@ -189,8 +189,9 @@ class Simulation:
             ranks, rows = np.divmod(holders[active_homes], layout.num_static)
             pairs[layer] = 0
             pairs[layer, ranks, rows] = static_loads[layer, active_homes]
-        times[layers] = choice_time(self.recorder.settings.costs, num_pairs, num_moves[layers])
-        return times
+        settings = self.recorder.settings
+        times[layers] = choice_time(settings.costs, num_pairs, num_moves[layers])
+        return times if settings.has_gathered_ids else times + settings.costs.agreement
 
     def _record_of_small_batch(self, pairs: Int32Array, choice_times: FloatArray) -> BatchRecords:
         state = self.layout_state

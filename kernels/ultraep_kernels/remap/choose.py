@@ -1,7 +1,8 @@
 """Remap a batch so small that its time is weight reads, and count its load, in one launch that replaces the lookup's.
 
 All of an active expert's pairs go to one of its copies, which `copy_search` chooses from the whole batch. Ranks whose
-ids differ could thus drop or double an expert for other tokens, so all ranks must give exactly the same ids.
+ids differ could thus drop or double an expert for other tokens. So all ranks must give either exactly the same ids, or
+the sum of their marks, from `mark.py`.
 """
 
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from ultraep_kernels.remap.copy_search import ID_RANGE, RANK_RANGE, search, search_on_cpu
 from ultraep_kernels.remap.lookup import NUM_WARPS, TILE, look_up_pairs, lookup_on_cpu, table_width
+from ultraep_kernels.remap.mark import MARK_DTYPE
 from ultraep_kernels.remap.pairs import is_real_token, read_homes
 from ultraep_kernels.support.backend import Backend, uses_triton
 from ultraep_kernels.support.checks import check_rank, check_table
@@ -22,7 +24,7 @@ from ultraep_kernels.support.triton_import import tl, triton
 
 MAX_CHOSEN_PAIRS = 4096
 _WARP_SIZE = 32
-_MARK_TILE = tl.constexpr(512)  # A program reads this many of the batch's ids at once.
+_MARK_TILE = tl.constexpr(512)  # A program reads this many of the batch's ids or marks at once.
 
 
 class ChoiceInputs(NamedTuple):
@@ -43,12 +45,13 @@ def bind_choose(
     num_local_experts: int,
     rank: int,
     backend: Backend | None = None,
-) -> Callable[[torch.Tensor, torch.Tensor, torch.Tensor, int, int], None]:
-    """Returns `choose(ids, is_padding, out, table_index, layer)`, which fills `out`.
+) -> Callable[..., None]:
+    """Returns `choose(ids, is_padding, out, table_index, layer, is_distributed, marks)`, which fills `out`.
 
-    loads: int32 [layers, ranks, static + slots]. A call adds the load of this rank's experts to `loads[layer]`.
+    loads: int32 [layers, ranks, static + slots]. A call adds to `loads[layer]`, as the lookup does.
     ids, is_padding, out: as for `bind_lookup`, with at most `MAX_CHOSEN_PAIRS` pairs. `out` must not overlap `ids`.
         Padding is no load, but it does make an expert active. The tables must use no slot.
+    marks: the sum of all ranks' marks, this rank's among them. If it is left out, `ids` say which experts are active.
     """
     num_layers, num_ranks, table_rows = loads.shape
     num_experts = inputs.logical_to_home.shape[1]
@@ -65,22 +68,29 @@ def bind_choose(
     check_table("a table", inputs.tables[0], (table_width(num_experts, num_ranks * table_rows),), device)
     if inputs.is_worthwhile.stride() != inputs.tables.stride()[:1]:
         raise ValueError("is_worthwhile must have an entry beside each table")
+    no_marks = loads.new_zeros(0, dtype=MARK_DTYPE)
 
     if not uses_triton(device, backend):
         logical_to_home, redundant_to_home, read_times, tables, is_worthwhile = (tensor.numpy() for tensor in inputs)
         load_array = loads.numpy()
 
         def choose_arrays(
-            ids: torch.Tensor, is_padding: torch.Tensor, out: torch.Tensor, table_index: int, layer: int
+            ids: torch.Tensor,
+            is_padding: torch.Tensor,
+            out: torch.Tensor,
+            table_index: int,
+            layer: int,
+            is_distributed: bool = False,
+            marks: torch.Tensor = no_marks,
         ) -> None:
             _check_size(ids)
             batch = (ids.numpy(), is_padding.numpy(), out.numpy())
-            load = load_array[layer]
+            counting = (load_array[layer], is_distributed, rank, num_static)
             if is_worthwhile[table_index]:
                 layout = (logical_to_home[layer], redundant_to_home[layer])
-                choose_on_cpu(*batch, *layout, read_times, load, rank, num_static, num_local_experts)
+                choose_on_cpu(*batch, marks.numpy(), *layout, read_times, *counting, num_local_experts)
             else:
-                lookup_on_cpu(*batch, tables[table_index], load, False, rank, num_static, 0, num_local_experts)
+                lookup_on_cpu(*batch, tables[table_index], *counting, 0, num_local_experts)
 
         return choose_arrays
 
@@ -104,12 +114,21 @@ def bind_choose(
         TILE=TILE,
     )
 
-    def choose(ids: torch.Tensor, is_padding: torch.Tensor, out: torch.Tensor, table_index: int, layer: int) -> None:
+    def choose(
+        ids: torch.Tensor,
+        is_padding: torch.Tensor,
+        out: torch.Tensor,
+        table_index: int,
+        layer: int,
+        is_distributed: bool = False,
+        marks: torch.Tensor = no_marks,
+    ) -> None:
         _check_size(ids)
         num_tokens, top_k = ids.shape
         num_pairs = num_tokens * top_k
         grid = (max(-(-num_pairs // TILE), 1), 1, 1)
-        launch(grid, None, ids, is_padding, out, is_padding.numel(), num_pairs, max(top_k, 1), table_index, layer)
+        sizes = (is_padding.numel(), marks.numel(), num_pairs, max(top_k, 1))
+        launch(grid, None, ids, is_padding, marks, out, *sizes, table_index, layer, int(is_distributed))
 
     return choose
 
@@ -124,16 +143,19 @@ def choose_on_cpu(
     ids: NDArray[np.integer],
     is_padding: NDArray[np.bool_],
     out: NDArray[np.integer],
+    marks: NDArray[np.float32],
     logical_to_home: NDArray[np.int32],
     redundant_to_home: NDArray[np.int32],
     read_times: NDArray[np.int32],
     load: NDArray[np.int32],
+    is_distributed: bool,
     rank: int,
     num_static: int,
     num_local_experts: int,
 ) -> None:
     holders = np.full(len(read_times) * num_static, -1, np.int32)
-    for expert in ids.flat:
+    active_experts = np.flatnonzero(marks) if len(marks) else ids.ravel().astype(np.int64)
+    for expert in active_experts:
         if 0 <= expert < len(logical_to_home):
             holders[logical_to_home[expert]] = logical_to_home[expert]
     search_on_cpu(holders, redundant_to_home, read_times)
@@ -143,20 +165,23 @@ def choose_on_cpu(
             continue
         holding_rank, row = divmod(holders[logical_to_home[expert]], num_static)
         out[token, choice] = holding_rank * num_local_experts + row
-        if holding_rank == rank and not (token < len(is_padding) and is_padding[token]):
-            load[rank, row] += 1
+        if (is_distributed or holding_rank == rank) and not (token < len(is_padding) and is_padding[token]):
+            load[holding_rank, row] += 1
 
 
 @triton.jit(
     do_not_specialize=[
         "ids",
         "is_padding",
+        "marks",
         "out",
         "mask_length",
+        "num_marks",
         "num_pairs",
         "top_k",
         "table_index",
         "layer",
+        "is_distributed",
         *ChoiceInputs._fields,
         "table_stride",
         "loads",
@@ -166,12 +191,15 @@ def choose_on_cpu(
 def choose_kernel(
     ids: tl.tensor,
     is_padding: tl.tensor,
+    marks: tl.tensor,
     out: tl.tensor,
     mask_length: tl.tensor,
+    num_marks: tl.tensor,
     num_pairs: tl.tensor,
     top_k: tl.tensor,
     table_index: tl.tensor,
     layer: tl.tensor,
+    is_distributed: tl.tensor,  # 1 or 0.
     logical_to_home: tl.tensor,
     redundant_to_home: tl.tensor,
     read_times: tl.tensor,
@@ -203,7 +231,7 @@ def choose_kernel(
         homes = logical_to_home + layer * NUM_EXPERTS
         holders = all_holders + tl.program_id(0) * NUM_RANKS * NUM_STATIC
         home = tl.load(homes + expert)
-        mark_active(holders, ids, homes, num_pairs, NUM_EXPERTS, NUM_RANKS * NUM_STATIC)
+        start_at_homes(holders, ids, marks, homes, num_pairs, num_marks, NUM_EXPERTS, NUM_RANKS * NUM_STATIC)
         search(
             holders,
             redundant_to_home + layer * 2 * NUM_REDUNDANT,
@@ -220,21 +248,24 @@ def choose_kernel(
         chosen = holder // NUM_STATIC * TABLE_ROWS + holder % NUM_STATIC
     else:
         table = tables + table_index * table_stride
-        chosen = look_up_pairs(table, token, expert, 0, NUM_EXPERTS, NUM_RANKS * TABLE_ROWS)
+        chosen = look_up_pairs(table, token, expert, rank * is_distributed, NUM_EXPERTS, NUM_RANKS * TABLE_ROWS)
 
     holding_rank = chosen // TABLE_ROWS
     physical_id = holding_rank * NUM_LOCAL_EXPERTS + chosen % TABLE_ROWS
     tl.store(out + pairs, tl.where(is_valid, physical_id, -1), mask=pairs < num_pairs)
-    is_counted = is_valid & (holding_rank == rank) & is_real_token(is_padding, mask_length, token)
+    is_ours_to_count = (is_distributed != 0) | (holding_rank == rank)
+    is_counted = is_valid & is_ours_to_count & is_real_token(is_padding, mask_length, token)
     tl.atomic_add(loads + layer * NUM_RANKS * TABLE_ROWS + chosen, 1, mask=is_counted, sem="relaxed")
 
 
 @triton.jit
-def mark_active(
+def start_at_homes(
     holders: tl.tensor,
     ids: tl.tensor,
+    marks: tl.tensor,
     logical_to_home: tl.tensor,
     num_pairs: tl.tensor,
+    num_marks: tl.tensor,
     NUM_EXPERTS: tl.constexpr,
     NUM_GLOBAL_STATIC: tl.constexpr,
 ) -> None:
@@ -243,7 +274,14 @@ def mark_active(
     for start in range(0, NUM_GLOBAL_STATIC, _MARK_TILE):
         tl.store(holders + start + tile, -1, mask=start + tile < NUM_GLOBAL_STATIC)
     tl.debug_barrier()
-    for start in range(0, num_pairs, _MARK_TILE):
-        home = read_homes(ids, logical_to_home, start + tile, num_pairs, NUM_EXPERTS)
-        tl.store(holders + home, home, mask=home >= 0)
+    if num_marks > 0:
+        for start in range(0, NUM_EXPERTS, _MARK_TILE):
+            is_expert = start + tile < NUM_EXPERTS
+            marked_home = tl.load(logical_to_home + start + tile, mask=is_expert, other=0)
+            is_marked = tl.load(marks + start + tile, mask=is_expert, other=0.0) != 0
+            tl.store(holders + marked_home, marked_home, mask=is_marked)
+    else:
+        for start in range(0, num_pairs, _MARK_TILE):
+            home = read_homes(ids, logical_to_home, start + tile, num_pairs, NUM_EXPERTS)
+            tl.store(holders + home, home, mask=home >= 0)
     tl.debug_barrier()

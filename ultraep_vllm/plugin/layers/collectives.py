@@ -1,4 +1,4 @@
-"""The balancer's two collectives. On a GPU they go through vLLM's own NCCL communicator, which graphs can capture."""
+"""The balancer's collectives. On a GPU they go through vLLM's own communicators, which graphs can capture."""
 
 from typing import TYPE_CHECKING
 
@@ -39,6 +39,12 @@ def sum_counts(counts: torch.Tensor, summed: torch.Tensor) -> None:
         return
     summed.copy_(counts)  # The group's all-reduce may work in place.
     summed.copy_(group.all_reduce(summed))
+
+
+def sum_marks(marks: torch.Tensor, *, is_distributed: bool) -> torch.Tensor:
+    """The sum of the marks of all ranks whose ids can differ. Only the tensor-parallel group has a quick all-reduce."""
+    group = get_ep_group() if is_distributed else get_tp_group()
+    return group.all_reduce(marks)
 
 
 def _pynccl_of(group: GroupCoordinator) -> "PyNcclCommunicator | None":

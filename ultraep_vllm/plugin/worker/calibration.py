@@ -1,9 +1,10 @@
-"""Measures a plan's time and the prefetch overlap time in the loaded model. Every rank calls these functions."""
+"""Measures a plan, an agreement and the prefetch overlap time in the loaded model. Every rank calls these functions."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,22 +14,25 @@ from vllm.platforms import current_platform
 from vllm.utils.math_utils import cdiv
 from vllm.v1.worker.ubatching import dbo_current_ubatch_id
 
+from ultraep_vllm.balancer import agreement
 from ultraep_vllm.balancer.balancer import Balancer
 from ultraep_vllm.balancer.calibration import (
     OverlapStopwatch,
     TimedPass,
     apply_settings,
+    calibrate_agreement,
     calibrate_kernel_prefetch,
     calibrate_overlap_time,
     calibrate_plan,
 )
 from ultraep_vllm.balancer.replica_slots import ReplicaSlots
 from ultraep_vllm.balancer.sm_reservation import SmReservation
-from ultraep_vllm.balancer.tuning import neighbour_sources
+from ultraep_vllm.balancer.tuning import in_proportion, neighbour_sources
 from ultraep_vllm.core.cost_model import reachable_min_tokens
 from ultraep_vllm.distributed.group import ExpertParallelGroup
 from ultraep_vllm.plugin.layers.balanced_layer import BalancedLayer
 from ultraep_vllm.plugin.layers.batch import batch_limits
+from ultraep_vllm.plugin.layers.collectives import sum_marks
 from ultraep_vllm.plugin.patch_points import PATCH_POINTS
 from ultraep_vllm.plugin.worker.graph_prefetch import make_sm_reservation, max_full_graph_tokens
 
@@ -118,6 +122,30 @@ def lower_min_tokens(config: VllmConfig, layers: Sequence[BalancedLayer], balanc
     if config.parallel_config.use_ubatching:
         for layer in layers:
             layer.large_only_as_microbatch = range(min_tokens, settings.min_tokens)
+
+
+@torch.inference_mode()
+def start_agreements(
+    config: VllmConfig,
+    layers: Sequence[BalancedLayer],
+    balancers: Sequence[Balancer],
+    group: ExpertParallelGroup,
+    copy_cost: int | None,
+) -> None:
+    """Let small batches choose their copies without gathered ids, at the sizes where that repays a collective."""
+    recorder = balancers[0].remapper.recorder
+    if not agreement.could_gain_by_agreement(recorder.settings):
+        return
+    is_distributed = any(layer.remaps_own_tokens for layer in layers)
+    for balancer in balancers:
+        balancer.remapper.sum_marks = partial(sum_marks, is_distributed=is_distributed)
+    if copy_cost is None:
+        has_graphs = not config.model_config.enforce_eager and bool(config.compilation_config.cudagraph_mode)
+        calibrate_agreement(balancers, group, is_captured=has_graphs)
+        return
+    seconds = agreement.ALL_TO_ALL_SECONDS if is_distributed else agreement.TENSOR_PARALLEL_SECONDS
+    cost = in_proportion(seconds, copy_cost)
+    apply_settings(balancers, agreement.with_agreement(recorder.settings, cost, recorder.layout_state.num_experts))
 
 
 def _prefill_graph_mode(config: VllmConfig, num_tokens: int) -> CUDAGraphMode:

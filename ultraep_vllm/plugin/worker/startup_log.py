@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from vllm.logger import init_logger
 
-from ultraep_vllm.balancer.routes import min_switched_load
+from ultraep_vllm.balancer.routes import min_switched_load, small_batch_pairs
 from ultraep_vllm.common.report import ServerInfo
 
 logger = init_logger("vllm.ultraep")
@@ -72,6 +72,10 @@ def log_costs(info: ServerInfo, communicator: str | None, move_seconds: float | 
     if info.device == "cuda" and info.settings.route == "auto" and costs.plan_fixed:
         min_tokens = 1000 * min_switched_load(costs) / pairs_for_1000_tokens
         line += f" In CUDA graphs, batches can be planned from about {min_tokens:,.0f} tokens."
+    if costs.agreement:
+        sizes = [small_batch_pairs(bucket) / info.settings.top_k for bucket in info.settings.agreeing_buckets]
+        where = f"in batches of about {sizes[0]:,.0f} to {sizes[-1]:,.0f} tokens" if sizes else "in no batch"
+        line += f" A choice of copies needs an all-reduce of {duration(costs.agreement)}, which pays {where}."
     if info.mover != "none":
         speed = "" if move_seconds is None else f", in {move_seconds * 1e6:,.1f} us each"
         line += f" Experts move over {communicator}{speed}."

@@ -146,9 +146,15 @@ class WorkerBalancer:
     def calibrate(self) -> None:
         """Measure the costs that depend on the whole model. A given `copy_cost` stands for all but the overlap time."""
         config = self._config
+        if config.copy_cost is None or config.overlap is None:
+            self._calibrate_large_batches()
+        # This comes last, because it depends on `min_tokens`.
+        layers = self.loading.layers
+        calibration.start_agreements(self._worker.vllm_config, layers, self.balancers, self.group, config.copy_cost)
+
+    def _calibrate_large_batches(self) -> None:
+        config = self._config
         is_copy_cost_given = config.copy_cost is not None
-        if is_copy_cost_given and config.overlap is not None:
-            return
         vllm_config = self._worker.vllm_config
         runner = self._worker.model_runner
         layers = self.loading.layers
