@@ -20,6 +20,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=DATA, help="recorded loads; see docs/performance.md")
     parser.add_argument("--seed", type=int, default=0, help="draws other batches from the same recordings")
+    parser.add_argument("--held-out", action="store_true", help="the history and the batches share no request")
     args = parser.parse_args()
     folder = args.folder
     races = [race for race in RACE_TO_TARGET if all(file.exists() for file in race.files(folder))]
@@ -27,7 +28,7 @@ def main() -> None:
         parser.error(f"{folder} holds none of the recordings that docs/performance.md lists")
 
     for race in races:
-        shares = shares_of_bound(replace(race, seed=args.seed), folder)
+        shares = shares_of_bound(replace(race, seed=args.seed, is_held_out=args.held_out), folder)
         if race is races[0]:
             print_header("traffic, ranks, redundant", "tokens", *shares, "target", "behind")
         figures = [f"{share:.3f}" for share in shares.values()]

@@ -16,7 +16,7 @@ from ultraep_vllm.common.settings import ResolvedSettings
 from ultraep_vllm.core.cost_model import copy_rounds, default_min_tokens, reachable_min_tokens
 from ultraep_vllm.core.layout import RankCapacity
 from ultraep_vllm.placement.layout_search import choose_layout
-from ultraep_vllm.replay.inputs import summarize_history
+from ultraep_vllm.replay.inputs import EarlierLoad, summarize_history
 from ultraep_vllm.replay.simulation import Simulation
 
 # Every race has these costs: DeepSeek-V3's FP8 experts on an H100 with NVLink, at 60% of its peak arithmetic.
@@ -36,13 +36,15 @@ def shares_of_bound(race: Race, folder: Path) -> dict[str, float]:
     times = {
         "no balancing": _busiest_rank_time(timed, race.ranks),
         "UltraEP": sum(_paper_time(load, settings) for batch in timed for load in batch),
-        "EPLB": _eplb_time(history, timed, race.ranks, race.redundant),
+        "EPLB": _eplb_time(history.totals, timed, race.ranks, race.redundant),
         # One more expert on each rank is the least that EPLB can add, and takes more memory than our slots do.
-        "EPLB, a row more": _eplb_time(history, timed, race.ranks, race.redundant + race.ranks),
+        "EPLB, a row more": _eplb_time(history.totals, timed, race.ranks, race.redundant + race.ranks),
         "ours": _our_time(history, batches, settings),
         # A server that measures no overlap at its start prefetches nothing.
         "ours, no prefetch": _our_time(history, batches, replace(settings, prefetch=False)),
         "ours, rare forecasts": _our_time(history, batches, settings, RARE_FORECAST_INTERVAL),
+        # A server whose history has no single batches yet knows only what EPLB uses.
+        "ours, totals only": _our_time(EarlierLoad(history.totals), batches, settings),
     }
     bound = COSTS.row_time(timed).sum() / race.ranks
     return {name: bound / time for name, time in times.items()}
@@ -76,7 +78,7 @@ def default_settings(race: Race, num_experts: int) -> ResolvedSettings:
 
 
 def _our_time(
-    history: FloatArray, batches: Int32Array, settings: ResolvedSettings, forecast_interval: int = 1
+    history: EarlierLoad, batches: Int32Array, settings: ResolvedSettings, forecast_interval: int = 1
 ) -> float:
     summary = summarize_history(history, [batches])
     simulation = Simulation(settings, choose_layout(summary, settings), summary, forecast_interval)

@@ -45,7 +45,7 @@ def shares_of_bound(race: Race, folder: Path) -> dict[str, float]:
         records = simulation.batches(timed)
         return records.pairs, Outcome.from_records(records, COSTS).delay.sum()
 
-    eplb = eplb_pairs(history, timed, race.ranks, race.redundant).reshape(*timed.shape[:2], race.ranks, -1)
+    eplb = eplb_pairs(history.totals, timed, race.ranks, race.redundant).reshape(*timed.shape[:2], race.ranks, -1)
 
     num_tokens = timed.sum(2) // race.top_k
     at_home = num_tokens[..., None] / race.ranks

@@ -9,6 +9,8 @@ import numpy as np
 
 from ultraep_vllm.common.arrays import FloatArray, Int32Array
 from ultraep_vllm.core.hardware import MODELS
+from ultraep_vllm.core.history import NUM_KEPT_BATCHES
+from ultraep_vllm.replay.inputs import EarlierLoad
 
 NUM_BATCHES = 20
 # Of a recording of totals, only one layer in this many is used, to keep the races short.
@@ -51,6 +53,7 @@ class Race:
     # By default the ranks gather their ids. In the other cases they need an all-reduce to choose a batch's copies.
     parallelism: Literal["", "-tp", "all-to-all"] = ""
     seed: int = 0
+    is_held_out: bool = False  # The history has half of the recorded requests, and the batches have the others.
 
     @property
     def setup(self) -> str:
@@ -66,14 +69,14 @@ class Race:
     def files(self, folder: Path) -> list[Path]:
         return [folder / name for name in _TRAFFIC_TO_RECORDING[self.traffic].file_names]
 
-    def loads(self, folder: Path) -> tuple[FloatArray, Int32Array]:
-        """The history [layers, experts], and the batches [batches, layers, experts] that follow it."""
+    def loads(self, folder: Path) -> tuple[EarlierLoad, Int32Array]:
+        """The history, and the batches [batches, layers, experts] that follow it."""
         path, *other_paths = self.files(folder)
         if path.is_dir():
             return self._loads_from_requests(path)
         return self._loads_from_totals(path, other_paths)
 
-    def _loads_from_totals(self, path: Path, other_paths: list[Path]) -> tuple[FloatArray, Int32Array]:
+    def _loads_from_totals(self, path: Path, other_paths: list[Path]) -> tuple[EarlierLoad, Int32Array]:
         """`path` has the totals of two runs. The first is the history, and the batches are drawn from the second.
 
         Each of `other_paths` has the totals of other traffic, which gets an equal part of each batch.
@@ -85,22 +88,33 @@ class Race:
         batches = random.multinomial(self.tokens * self.top_k, chances, (NUM_BATCHES, len(chances)))
         # A token picks an expert at most once.
         batches = batches.clip(max=self.tokens)
-        return np.rint(_shares(history) * _HISTORY_PAIRS), batches.astype(np.int32)
+        return EarlierLoad(np.rint(_shares(history) * _HISTORY_PAIRS)), batches.astype(np.int32)
 
-    def _loads_from_requests(self, folder: Path) -> tuple[FloatArray, Int32Array]:
+    def _loads_from_requests(self, folder: Path) -> tuple[EarlierLoad, Int32Array]:
         """`folder` has a file [requests, layers, experts] for each task. The history has all tasks in equal parts."""
         tasks = [np.load(file).astype(np.int32) for file in sorted(folder.glob("*.npy"))]
-        random = np.random.default_rng(self.seed)
-        batches = np.zeros((NUM_BATCHES, *tasks[0].shape[1:]), np.int32)
-        for period in np.split(batches, NUM_BATCHES // _BATCHES_PER_MIX):
+        earlier_tasks = tasks
+        if self.is_held_out:
+            earlier_tasks = [requests[::2] for requests in tasks]
+            tasks = [requests[1::2] for requests in tasks]
+        batches = self._draw_batches(tasks, NUM_BATCHES, _BATCHES_PER_MIX, np.random.default_rng(self.seed))
+        # The batches that a server keeps are so far apart that each has another mix.
+        kept_batches = self._draw_batches(earlier_tasks, NUM_KEPT_BATCHES, 1, np.random.default_rng([self.seed, 1]))
+        totals = sum(_shares(requests.sum(0)) for requests in earlier_tasks)
+        return EarlierLoad(np.rint(totals * _HISTORY_PAIRS_PER_TASK), tuple(kept_batches.astype(np.int64))), batches
+
+    def _draw_batches(
+        self, tasks: list[Int32Array], num_batches: int, batches_per_mix: int, random: np.random.Generator
+    ) -> Int32Array:
+        batches = np.zeros((num_batches, *tasks[0].shape[1:]), np.int32)
+        for period in np.split(batches, num_batches // batches_per_mix):
             mix = random.dirichlet([_MIX_CONCENTRATION] * len(tasks))
             for batch in period:
                 while (room := self.tokens * self.top_k - batch[0].sum()) > 0:
                     requests = tasks[random.choice(len(tasks), p=mix)]
                     request = requests[random.integers(len(requests))]
                     batch += _thinned(request, room, random) if self.is_thinned else request
-        history = sum(_shares(requests.sum(0)) for requests in tasks)
-        return np.rint(history * _HISTORY_PAIRS_PER_TASK), batches
+        return batches
 
 
 def _read_two_runs(path: Path) -> FloatArray:
@@ -143,6 +157,7 @@ RACE_TO_TARGET: dict[Race, float | None] = {
     Race("steady", ranks=8, domain_size=8, redundant=8, tokens=65536): 0.985,
     Race("steady", ranks=8, domain_size=8, redundant=0, tokens=8192): 0.945,
     Race("steady", ranks=8, domain_size=8, redundant=0, tokens=16384): 0.955,
+    Race("steady", ranks=32, domain_size=8, redundant=32, tokens=256): None,
     Race("steady", ranks=32, domain_size=8, redundant=32, tokens=1024): None,
     Race("steady", ranks=32, domain_size=8, redundant=32, tokens=2048): 0.9,
     Race("steady", ranks=32, domain_size=8, redundant=32, tokens=16384): 0.88,
@@ -156,6 +171,8 @@ RACE_TO_TARGET: dict[Race, float | None] = {
     Race("deepseek-v2-lite", ranks=8, domain_size=8, redundant=8, tokens=256, is_thinned=True): None,
     Race("deepseek-v2-lite", ranks=8, domain_size=8, redundant=8, tokens=1024, is_thinned=True): None,
     Race("deepseek-v2-lite", ranks=8, domain_size=8, redundant=8, tokens=2048, is_thinned=True): None,
+    Race("deepseek-v2-lite", ranks=8, domain_size=8, redundant=0, tokens=2048, is_thinned=True): None,
+    Race("deepseek-v2-lite", ranks=16, domain_size=8, redundant=16, tokens=2048, is_thinned=True): None,
     Race("deepseek-v2-lite", ranks=8, domain_size=8, redundant=8, tokens=8192): 0.86,
     Race("deepseek-v2-lite", ranks=8, domain_size=8, redundant=8, tokens=65536): 0.975,
     # Granite's recordings are in the repository, so these races need no download.

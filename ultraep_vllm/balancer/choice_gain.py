@@ -7,6 +7,7 @@ from ultraep_kernels.remap.copy_search import READ_TIME, search_on_cpu
 from ultraep_kernels.support.jit import cached_njit
 from ultraep_vllm.balancer.forecast import CHOOSES_COPIES, Forecast, RowFormat, shares_in
 from ultraep_vllm.balancer.routes import small_batch_pairs
+from ultraep_vllm.balancer.scenarios import Scenarios
 from ultraep_vllm.common.arrays import FloatArray, Int32Array
 from ultraep_vllm.common.costs import Costs
 from ultraep_vllm.common.settings import ResolvedSettings
@@ -36,9 +37,9 @@ def choice_time(costs: Costs, num_pairs: float, num_moves: FloatArray) -> FloatA
 
 
 def mark_worthwhile_layers(
-    forecast: Forecast, physical_to_logical: Int32Array, shares: FloatArray, bucket: int, settings: ResolvedSettings
+    forecast: Forecast, physical_to_logical: Int32Array, scenarios: Scenarios, bucket: int, settings: ResolvedSettings
 ) -> None:
-    """Set `CHOOSES_COPIES` where the choice beats the forecast's table on random batches of these shares.
+    """Set `CHOOSES_COPIES` where the choice beats the forecast's table on random batches of these scenarios.
 
     The cost of an agreement has no part in this, because its bucket pays that either way.
     """
@@ -50,7 +51,7 @@ def mark_worthwhile_layers(
         forecast.rows,
         forecast.row_format,
         physical_to_logical,
-        shares * num_pairs,
+        scenarios,
         uniform_draws(num_samples, physical_to_logical[0].size),
         read_times(settings),
         float(settings.costs.read),
@@ -63,7 +64,7 @@ def _sample_savings(
     rows: Int32Array,
     row_format: RowFormat,
     physical_to_logical: Int32Array,
-    loads: FloatArray,
+    scenarios: Scenarios,
     draws: FloatArray,
     rank_read_times: Int32Array,
     read_cost: float,
@@ -77,12 +78,13 @@ def _sample_savings(
         homes = find_homes(static_to_logical, row_format.num_experts)
         redundant_to_home = find_redundant(static_to_logical, row_format.num_experts)
         shares = shares_in(rows[layer], row_format)
-        for sample in draws:
+        for index, sample in enumerate(draws):
+            loads = scenarios.loads[layer, index % scenarios.num_filled[layer]]
             holders = np.full(len(static_to_logical), -1, np.int32)
             by_table = np.zeros(row_format.num_ranks)
             for static_id, expert in enumerate(static_to_logical):
                 rank, row = divmod(static_id, num_static)
-                load = loads[layer, expert] * shares[rank, row]
+                load = loads[expert] * shares[rank, row]
                 if sample[static_id] < chance_of_load(load):
                     by_table[rank] += max(load, read_cost) * rank_read_times[rank]
                     holders[homes[expert]] = homes[expert]
@@ -92,6 +94,6 @@ def _sample_savings(
             for expert, home in enumerate(homes):
                 if holders[home] >= 0:
                     rank = holders[home] // num_static
-                    by_choice[rank] += max(loads[layer, expert], read_cost) * rank_read_times[rank]
+                    by_choice[rank] += max(loads[expert], read_cost) * rank_read_times[rank]
             savings[layer] += (by_table.max() - by_choice.max()) / READ_TIME / len(draws)
     return savings, num_moves

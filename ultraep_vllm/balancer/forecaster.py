@@ -23,24 +23,23 @@ from ultraep_vllm.balancer.host_planner import PlannerSettings, plan_savings
 from ultraep_vllm.balancer.ledger import CountedBatch
 from ultraep_vllm.balancer.prediction import CautiousPredictor
 from ultraep_vllm.balancer.routes import plans_without_history, small_batch_pairs
+from ultraep_vllm.balancer.scenarios import Scenarios, for_table, make_scenarios
 from ultraep_vllm.balancer.shares import choose_replicas_and_shares
 from ultraep_vllm.common.arrays import BoolArray, FloatArray, Int32Array, Int64Array
 from ultraep_vllm.common.report import BatchRecords
 from ultraep_vllm.common.settings import ResolvedSettings
-from ultraep_vllm.core.addresses import address_of, array_at
+from ultraep_vllm.core.addresses import address_of
 from ultraep_vllm.core.cost_model import CompiledCosts
 from ultraep_vllm.core.handicaps import handicap_shares
-from ultraep_vllm.core.history import LoadSummary, decay_over, shares_of
+from ultraep_vllm.core.history import LoadSummary, decay_over
 from ultraep_vllm.core.layout import Layout, LayoutState
 
 _SAVING_DECAY = 0.9  # Each batch keeps this share of the earlier evidence on whether plans pay.
 _NUM_SAMPLES = 4  # This many recent batches show how much the load varies.
-_NUM_SCENARIOS = 12  # A table is hedged on up to this many recent batches.
-# It is hedged only up to this mean load of an expert, in reads. Beyond that, loads split as finely as one likes.
+# A table is hedged only up to this mean load of an expert, in reads. Beyond that, loads split as finely as one likes.
 _MAX_HEDGED_READS = 4
 _MAX_HEDGED_RANKS = 64  # With more, a forecast would take so long that a step might wait for it.
 _MAX_FORECAST_AGE = 8  # After this many forecasts for other sizes, a bucket's is made again.
-_MIN_EXPECTED_PAIRS = 1e-3  # An expert that has had no load still needs an entry in the lookup table.
 
 
 @dataclass
@@ -66,8 +65,7 @@ class Forecaster:
         # Prefill and decoding favour different experts, so large and small batches each have their own predictor.
         self._large_predictor = CautiousPredictor(state.num_layers, state.num_experts, lag=2)
         self._small_predictor = CautiousPredictor(state.num_layers, state.num_experts, lag=1)
-        self._recent_loads = deque[Int64Array](maxlen=_NUM_SCENARIOS)
-        self._recent_small_loads = deque[Int64Array](maxlen=_NUM_SCENARIOS // 2)
+        self._recent_loads = deque[Int64Array](maxlen=_NUM_SAMPLES)
         self._buckets: dict[int, _BucketHistory] = {}
         self._num_forecasts = 0
 
@@ -85,7 +83,6 @@ class Forecaster:
         if not self._has_redundant:
             return {}  # Small batches use no slots, so there is nothing to choose.
         self._small_predictor.add([part.load for part in parts], sum(part.num_steps for part in parts))
-        self._recent_small_loads.extend(part.load for part in parts)
         return {bucket: self._forecast_small(parts[-1].layout, bucket) for bucket in sorted(buckets)}
 
     def after_large_batches(self, batches: Sequence[CountedBatch]) -> dict[int, Forecast]:
@@ -96,7 +93,7 @@ class Forecaster:
             return {}
         self._num_forecasts += 1
         self._large_predictor.add([batch.load for batch in batches], len(batches))
-        self._recent_loads.extend(batch.load for batch in batches[-_NUM_SCENARIOS:])
+        self._recent_loads.extend(batch.load for batch in batches[-_NUM_SAMPLES:])
 
         bucket = min(
             (batch.routes.large_bucket for batch in batches), key=lambda seen: self._history_of(seen).last_forecast
@@ -156,11 +153,11 @@ class Forecaster:
     def _forecast_small(self, layout: Layout, bucket: int) -> Forecast:
         num_pairs = small_batch_pairs(bucket)
         never = np.zeros(len(layout.version), bool)
-        forecast = self._forecast(
-            layout, self._small_predictor, self._recent_small_loads, num_pairs, 0, never, is_small=True
-        )
-        shares = self._small_predictor.shares
-        mark_worthwhile_layers(forecast, layout.physical_to_logical, shares, bucket, self._settings)
+        # A forecast for small batches is used long after its loads, so the latest of those count no more than others.
+        predictor = self._small_predictor
+        loads = make_scenarios(predictor.shares, _addresses(()), _addresses(predictor.kept_batches), float(num_pairs))
+        forecast = self._forecast(layout, predictor, loads, self._is_hedged(num_pairs), 0, never)
+        mark_worthwhile_layers(forecast, layout.physical_to_logical, loads, bucket, self._settings)
         return forecast
 
     def _forecast_large(self, layout: Layout, history: _BucketHistory) -> Forecast:
@@ -170,20 +167,24 @@ class Forecaster:
         max_rounds = 0
         if self._settings.prefetch:
             max_rounds = self._settings.costs.hidden_rounds(num_pairs / self._settings.num_ranks)
-        return self._forecast(
-            layout, self._large_predictor, self._recent_loads, num_pairs, max_rounds, history.prefers_plan
-        )
+        is_hedged = self._is_hedged(num_pairs)
+        predictor = self._large_predictor
+        kept_loads = _addresses(predictor.kept_batches if is_hedged else ())
+        loads = make_scenarios(predictor.shares, _addresses(self._recent_loads), kept_loads, float(num_pairs))
+        return self._forecast(layout, predictor, loads, is_hedged, max_rounds, history.prefers_plan)
+
+    def _is_hedged(self, num_pairs: int) -> bool:
+        has_coarse_loads = num_pairs <= _MAX_HEDGED_READS * self._costs.read * self._row_format.num_experts
+        return has_coarse_loads and self._row_format.num_ranks <= _MAX_HEDGED_RANKS
 
     def _forecast(
         self,
         layout: Layout,
         predictor: CautiousPredictor,
-        recent_loads: Iterable[Int64Array],
-        num_pairs: int,
+        loads: Scenarios,
+        is_hedged: bool,
         max_rounds: int,
         is_planned: BoolArray,
-        *,
-        is_small: bool = False,
     ) -> Forecast:
         forecast = Forecast.allocate(self._row_format, layout.version, self._device)
         _write_forecast(
@@ -191,10 +192,8 @@ class Forecaster:
             self._row_format,
             layout.physical_to_logical,
             predictor.shares,
-            predictor.usual_load,
-            np.array([address_of(load) for load in recent_loads], np.int64),
-            is_small,
-            float(num_pairs),
+            loads,
+            is_hedged,
             is_planned,
             self._costs.read,
             max_rounds,
@@ -202,6 +201,10 @@ class Forecaster:
             self._speeds,
         )
         return forecast
+
+
+def _addresses(loads: Iterable[Int64Array]) -> Int64Array:
+    return np.array([address_of(load) for load in loads], np.int64)
 
 
 @cached_njit()
@@ -229,10 +232,8 @@ def _write_forecast(
     row_format: RowFormat,
     physical_to_logical: Int32Array,
     predicted: FloatArray,  # [layers, experts]: the predicted shares of the load.
-    usual: FloatArray,  # [layers, experts]: the long-term load, at any scale.
-    recent_loads: Int64Array,  # The addresses of some batches' loads, oldest first.
-    is_small: bool,
-    num_pairs: float,
+    all_loads: Scenarios,
+    is_hedged: bool,
     is_planned: BoolArray,
     read_cost: float,
     max_rounds: int,
@@ -245,13 +246,8 @@ def _write_forecast(
     handicaps = handicap_shares(speeds, len(speeds))
     if not has_redundant:
         handicaps = handicap_shares(speeds, domain_size) * domain_size / len(speeds)
-    num_layers, num_experts = predicted.shape
-    is_hedged = num_pairs <= _MAX_HEDGED_READS * read_cost * num_experts and row_format.num_ranks <= _MAX_HEDGED_RANKS
-    num_samples = 1 + min(len(recent_loads), _NUM_SAMPLES) if max_rounds else 1
-    num_recent = len(recent_loads) if is_hedged else num_samples - 1
-    loads = _scenarios(predicted, usual, recent_loads[len(recent_loads) - num_recent :], is_small, num_pairs)
 
-    for layer in range(num_layers):
+    for layer in range(len(rows)):
         row = rows[layer]
         row[IS_PLANNED] = is_planned[layer]
         if not predicted[layer].any():
@@ -259,9 +255,11 @@ def _write_forecast(
             continue
         source = source_in(row, row_format)
         source.fill(-1)
+        loads = for_table(all_loads, layer, read_cost)
+        num_samples = 1 + all_loads.num_recent if max_rounds else 1
         expected = choose_replicas_and_shares(
             physical_to_logical[layer],
-            loads[layer, :num_samples],
+            loads[:num_samples],
             read_cost,
             max_rounds,
             domain_size,
@@ -269,39 +267,11 @@ def _write_forecast(
             source,
         )
         if not is_planned[layer]:
-            if is_hedged:
-                hedge_shares(
-                    with_replicas(physical_to_logical[layer], source), expected, loads[layer], read_cost, speeds
-                )
+            if is_hedged and len(loads) > 1:
+                hedge_shares(with_replicas(physical_to_logical[layer], source), expected, loads, read_cost, speeds)
             # The table never uses a replica that has no expected load, so only planned layers prefetch those.
             for rank, slot in np.ndindex(source.shape):
                 if expected[rank, row_format.num_static + slot] <= 0:
                     source[rank, slot] = -1
         write_row(row, row_format, physical_to_logical[layer], expected)
         add_handicaps_to_hints(row, row_format, handicaps, domain_size)
-
-
-@cached_njit(nogil=True)
-def _scenarios(
-    predicted: FloatArray, usual: FloatArray, recent_loads: Int64Array, is_mirrored: bool, num_pairs: float
-) -> FloatArray:
-    """[layers, scenarios, experts]: the predicted load, the recent ones from the newest on, and the usual one.
-
-    A forecast for small batches is used long after its loads, which then show only how far batches stray, and not in
-    which direction. So each may be mirrored at the prediction too.
-    """
-    num_layers, num_experts = predicted.shape
-    num_recent = len(recent_loads)
-    loads = np.empty((num_layers, 2 + num_recent * (1 + is_mirrored), num_experts))
-    for scenario in range(2 + num_recent):
-        is_recent = 0 < scenario <= num_recent
-        if is_recent:
-            scaled = shares_of(array_at(recent_loads[-scenario], predicted.shape, np.int64), num_pairs)
-        else:
-            scaled = shares_of(usual if scenario else predicted, num_pairs)
-        for layer, expert in np.ndindex(num_layers, num_experts):
-            loads[layer, scenario, expert] = scaled[layer, expert] + _MIN_EXPECTED_PAIRS
-            if is_recent and is_mirrored:
-                mirrored = 2 * loads[layer, 0, expert] - scaled[layer, expert]
-                loads[layer, 1 + num_recent + scenario, expert] = max(mirrored, _MIN_EXPECTED_PAIRS)
-    return loads

@@ -117,7 +117,8 @@ class Ledger:
             batch.download.is_in_use = False
             batch.packed_record = packed_records[index]
             batch.load = loads[index]
-            batch.num_pairs, batch.wanted_interval = sizes_and_intervals[index].tolist()
+            batch.num_pairs, history_pairs, batch.wanted_interval = sizes_and_intervals[index].tolist()
+            self.history.keep_if_due(batch.load, batch.num_pairs, history_pairs, is_single=batch.num_steps == 1)
             if not batch.routes.large_buckets:
                 self.measurements.add(samples[index])
             elif batch.num_pairs:
@@ -164,13 +165,16 @@ def _add_batches(
     history: tuple[FloatArray, FloatArray],
     static_sums: tuple[Int64Array, Int64Array],
 ) -> tuple[NDArray[np.uint8], Int64Array, Int64Array, FloatArray]:
-    """For each batch: its packed record, its load, its `num_pairs` and `wanted_interval`, and its sample of times."""
+    """For each batch: its packed record, its load, three integers, and its sample of times.
+
+    The integers are its `num_pairs`, the history's pairs once it is added, and its `wanted_interval`.
+    """
     timed, marginal_share, pair_seconds, overhead_seconds = timing
     samples = np.zeros((len(entries), time_samples.sample_width(row_format.num_ranks)))
     num_layers, num_experts = unbalanced_rank.shape
     packed_records = np.zeros((len(entries), record_bytes), np.uint8)
     loads = np.empty((len(entries), num_layers, num_experts), np.int64)
-    sizes_and_intervals = np.empty((len(entries), 2), np.int64)
+    sizes_and_intervals = np.empty((len(entries), 3), np.int64)
     for index, entry in enumerate(entries):
         num_steps, is_large, is_observed, activity, layout_address, version_address = entry[:6]
         layout = array_at(layout_address, (num_layers, row_format.num_ranks, row_format.num_static), np.int32)
@@ -218,7 +222,8 @@ def _add_batches(
         _pack(record, field_offsets, packed_records[index])
         copy_into(loads[index], load)
         sizes_and_intervals[index, 0] = add_to_history(history[0], history[1], load, num_steps)
-        sizes_and_intervals[index, 1] = max(counts.wanted_intervals.max(), 1)
+        sizes_and_intervals[index, 1] = int(history[1][0])
+        sizes_and_intervals[index, 2] = max(counts.wanted_intervals.max(), 1)
     return packed_records, loads, sizes_and_intervals, samples
 
 

@@ -35,6 +35,10 @@ class CautiousPredictor:
         """[layers, experts]: the long-term load, at no particular scale."""
         return self._predictor.history.load
 
+    @property
+    def kept_batches(self) -> Sequence[Int64Array]:
+        return self._predictor.history.kept_batches
+
     def start_from(self, summary: LoadSummary) -> None:
         self._predictor.history.start_from(summary)
 

@@ -129,8 +129,7 @@ class RebalanceChecker:
     def _choose_changes(self, history: Future[LoadSummary], current: Int32Array) -> Int32Array | None:
         """Runs in the thread. Returns what to add to `current` in this rank's layers, or None if that is nothing."""
         own_layers = slice(self._group.rank, None, self._group.size)
-        summary = history.result()
-        own_summary = LoadSummary(summary.load[own_layers], summary.batches)
+        own_summary = history.result().of_layers(own_layers)
         own_changes = self._policy().rearranged(own_summary, current[own_layers]) - current[own_layers]
         if not own_changes.any():
             return None

@@ -95,6 +95,7 @@ class LargeBatchSchedule:
 class SmallBatchSchedule:
     """Small batches add up on the device, and are summed over the ranks only at the end of an interval.
 
+    An interval's last batch is summed apart, because a sum of many hides how much batches differ.
     The intervals are long, so a forecast takes effect halfway through the next one.
     """
 
@@ -115,9 +116,10 @@ class SmallBatchSchedule:
         self._num_steps += 1
         if self._pending is not None and self._num_steps == self._activation_step:
             _activate(self._pending, self._tables, self._recorder)
-        is_power_of_two = self._num_steps.bit_count() == 1
-        if is_power_of_two or self._num_steps % _SMALL_INTERVAL == 0:
+        ends_interval = _ends_small_interval(self._num_steps)
+        if ends_interval or _ends_small_interval(self._num_steps + 1):
             self.record(self._recorder.layout_state.layout)
+        if ends_interval:
             self._pending = self._recorder.forecast_small(self._recorded, self._buckets)
             self._activation_step = self._num_steps + (min(self._num_steps, _SMALL_INTERVAL) + 1) // 2
             self._recorded = []
@@ -133,6 +135,11 @@ class SmallBatchSchedule:
             batches = CountedBatch(download, layout, self._no_routes, unused, unused, self._tables.no_source, num_steps)
             self._recorded.append(batches)
             self._recorder.add(batches)
+
+
+def _ends_small_interval(step: int) -> bool:
+    is_power_of_two = step.bit_count() == 1
+    return is_power_of_two or step % _SMALL_INTERVAL == 0
 
 
 def _activate(pending: Future[NewForecasts], tables: ForecastTables, recorder: LoadRecorder) -> NewForecasts:

@@ -3,8 +3,10 @@
 The recorder's thread updates both, so the work on arrays is compiled, and does not hold the GIL.
 """
 
+from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from ultraep_vllm.core.addresses import address_of, array_at
 
 # Each step decays the history by one part in this many, which gives a half-life of 256 steps.
 _HISTORY_STEPS = 370
+NUM_KEPT_BATCHES = 16
 # At each sample, the predictor keeps these shares of the recent load and of its least-squares sums.
 _RECENT_DECAY = 0.5
 _FIT_DECAY = 0.95
@@ -26,32 +29,52 @@ class LoadSummary:
 
     load: FloatArray  # [layers, experts]: a typical batch's token-expert pairs. A layer with no history is all zero.
     batches: float
+    # The loads [layers, experts] of a few real batches, oldest first. They show which experts get busy together.
+    kept_batches: tuple[Int64Array, ...] = ()
+
+    def of_layers(self, layers: slice) -> Self:
+        return replace(self, load=self.load[layers], kept_batches=tuple(load[layers] for load in self.kept_batches))
 
 
 class LoadHistory:
-    """An exponentially decaying sum of each expert's load. A prefill token and a decode token count alike."""
+    """An exponentially decaying sum of each expert's load. A prefill token and a decode token count alike.
+
+    It also keeps a few single batches, evenly spread over that sum.
+    """
 
     def __init__(self, num_layers: int, num_experts: int) -> None:
         self.load = np.zeros((num_layers, num_experts))
         # The decaying sums of the batch sizes, and of their squares, give the size of a typical batch.
         self.size_sums = np.zeros(2)
+        self.kept_batches = deque[Int64Array](maxlen=NUM_KEPT_BATCHES)
+        self._share_since_kept = 0.0
 
     def start_from(self, summary: LoadSummary) -> None:
         num_batches = min(summary.batches, _HISTORY_STEPS)
         typical_size = float(summary.load.sum(1).max())
         self.load[:] = summary.load * num_batches
         self.size_sums[:] = (typical_size * num_batches, typical_size**2 * num_batches)
+        self.kept_batches = deque(summary.kept_batches, NUM_KEPT_BATCHES)
 
     def add(self, load: Int64Array, num_steps: int = 1) -> None:
         """`load` [layers, experts] is the sum over `num_steps` steps."""
-        add_to_history(self.load, self.size_sums, load, num_steps)
+        num_pairs = add_to_history(self.load, self.size_sums, load, num_steps)
+        self.keep_if_due(load, num_pairs, int(self.size_sums[0]), is_single=num_steps == 1)
+
+    def keep_if_due(self, load: Int64Array, num_pairs: int, history_pairs: int, *, is_single: bool) -> None:
+        """Call this after `add_to_history`, with what that returned and with the first of `size_sums` then."""
+        self._share_since_kept += num_pairs / max(history_pairs, 1)
+        if is_single and num_pairs and self._share_since_kept >= 1 / NUM_KEPT_BATCHES:
+            self._share_since_kept = 0
+            self.kept_batches.append(load.copy())
 
     @property
     def summary(self) -> LoadSummary:
         sum_of_sizes, sum_of_squared_sizes = self.size_sums.tolist()
         # The typical batch is the one that the average token is in, so large batches weigh more.
         typical_size = sum_of_squared_sizes / (sum_of_sizes or 1)
-        return LoadSummary(shares_of(self.load, typical_size), sum_of_sizes / (typical_size or 1))
+        num_batches = sum_of_sizes / (typical_size or 1)
+        return LoadSummary(shares_of(self.load, typical_size), num_batches, tuple(self.kept_batches))
 
 
 class LoadPredictor:
@@ -74,9 +97,12 @@ class LoadPredictor:
         self._num_samples = 0
 
     def add(self, loads: Sequence[Int64Array], num_steps: int = 1) -> None:
-        """Add one sample: the sum of `loads`, each [layers, experts], which covers `num_steps` steps."""
+        """Add one sample: the sum of `loads`, each [layers, experts], which covers `num_steps` steps.
+
+        The last of `loads` must be a single batch.
+        """
         assert all(load.dtype == np.int64 and load.shape == self.shares.shape for load in loads)
-        _add_sample(
+        num_pairs = _add_sample(
             np.array([address_of(load) for load in loads]),
             num_steps,
             self.history.load,
@@ -87,6 +113,7 @@ class LoadPredictor:
             self.shares,
         )
         self._num_samples += 1
+        self.history.keep_if_due(loads[-1], num_pairs, int(self.history.size_sums[0]), is_single=True)
 
 
 @cached_njit(nogil=True)
@@ -136,13 +163,13 @@ def _add_sample(
     terms: FloatArray,  # They are from `lag` samples ago, or zero, and are replaced by this sample's.
     fit: FloatArray,
     predicted: FloatArray,
-) -> None:
+) -> int:
     load = np.zeros(history.shape, np.int64)
     for address in load_addresses:
         part = array_at(address, history.shape, np.int64)
         for layer, expert in np.ndindex(load.shape):
             load[layer, expert] += part[layer, expert]
-    add_to_history(history, size_sums, load, num_steps)
+    num_pairs = add_to_history(history, size_sums, load, num_steps)
     _update_fit(fit, load, terms[0], terms[1])
     weight = min(max(fit[0] / fit[1], 0.0), 1.0) if fit[1] else _INITIAL_TREND_WEIGHT
 
@@ -157,6 +184,7 @@ def _add_sample(
             terms[0, layer, expert] = long_term[layer, expert]
             terms[1, layer, expert] = trend
             predicted[layer, expert] = (long_term[layer, expert] + weight * trend) * has_load
+    return int(num_pairs)
 
 
 @cached_njit(nogil=True)

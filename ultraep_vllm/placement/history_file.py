@@ -8,11 +8,12 @@ import msgspec
 import numpy as np
 
 from ultraep_vllm.common.files import write_atomically
-from ultraep_vllm.core.history import LoadSummary
+from ultraep_vllm.core.history import NUM_KEPT_BATCHES, LoadSummary
 
 FORMAT = "ultraep-history"
 VERSION = 1
 _MAX_BYTES = 16 << 20
+_KEPT_DTYPE = np.dtype("<u4")
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=2**40)]
 
 
@@ -30,11 +31,14 @@ class SavedHistory(_Header):
     read_cost: _Amount  # As in `Costs`. A layout needs it before the new server has measured its own.
     batches: _Amount
     load: list[list[_Amount]]  # [layers, experts]: a typical batch's token-expert pairs.
+    # [batches, layers, experts]. As a list, it would hold the GIL for longer than a step takes.
+    kept_batches: bytes = b""
 
     @classmethod
     def of(cls, summary: LoadSummary, model: str, role: str, layers: list[int], read_cost: float) -> Self:
         load = summary.load.round(4).tolist()
-        return cls(FORMAT, VERSION, model, role, layers, float(read_cost), summary.batches, load)
+        kept_batches = np.array(summary.kept_batches, _KEPT_DTYPE).tobytes()
+        return cls(FORMAT, VERSION, model, role, layers, float(read_cost), summary.batches, load, kept_batches)
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -55,6 +59,9 @@ class SavedHistory(_Header):
             raise ValueError("it is for another model or role")
         if self.layers != layers or [len(layer) for layer in self.load] != [num_experts] * len(layers):
             raise ValueError(f"it does not have this model's {len(layers)} MoE layers of {num_experts} experts")
+        batch_bytes = len(layers) * num_experts * _KEPT_DTYPE.itemsize
+        if len(self.kept_batches) not in range(0, (NUM_KEPT_BATCHES + 1) * batch_bytes, batch_bytes):
+            raise ValueError(f"its kept_batches are not up to {NUM_KEPT_BATCHES} whole batches")
         if not self.batches or not self.summary.load.any():
             raise ValueError("it holds no load")
 
@@ -64,4 +71,6 @@ class SavedHistory(_Header):
 
     @property
     def summary(self) -> LoadSummary:
-        return LoadSummary(np.array(self.load), self.batches)
+        load = np.array(self.load)
+        kept_batches = np.frombuffer(self.kept_batches, _KEPT_DTYPE).reshape(-1, *load.shape).astype(np.int64)
+        return LoadSummary(load, self.batches, tuple(kept_batches))

@@ -15,12 +15,13 @@ from ultraep_vllm.core.history import LoadSummary
 from ultraep_vllm.placement.estimate import expected_time, static_expert_times
 from ultraep_vllm.placement.redundant_experts import choose_num_copies, copies_to_keep, place_new_copies
 from ultraep_vllm.placement.summation import pairwise_sum
-from ultraep_vllm.placement.swaps import LOAD, NUM_MEASURES, TIME, even_out, fill_ranks
+from ultraep_vllm.placement.swaps import FIRST_DEVIATION, LOAD, TIME, even_out, fill_ranks
+from ultraep_vllm.placement.variation import kept_by_layer, varied_loads
 
 # Ranks with even times can have uneven loads, which would hold up a larger batch. Load counts this much against time.
 _LOAD_WEIGHT = 0.3
-# An expert's time is averaged over these multiples of its load. Loads vary, so an expert whose mean load is just under
-# the read cost takes longer than one whose load is far under it.
+# Loads vary, so an expert whose mean load is just under the read cost takes longer than one whose load is far under it.
+# Where the history does not show how they vary, an expert's time is averaged over these multiples of its load.
 _LOAD_SCALES = (0.7, 1.0, 1.3)
 
 
@@ -28,7 +29,7 @@ class LayoutSearch(NamedTuple):
     """One layer's layout, which swaps improve in place."""
 
     layout: Int64Array  # [ranks, static]
-    size: FloatArray  # [ranks, static, 2]: each static expert's time, and its weighted load.
+    size: FloatArray  # [ranks, static, measures], as in `swaps.py`.
     reach: Int64Array  # [experts]: each expert stays within its block of this many consecutive ranks.
 
 
@@ -46,8 +47,9 @@ def choose_layout(summary: LoadSummary, settings: ResolvedSettings) -> Int32Arra
     empty_layout = np.full((settings.num_ranks, num_rows.max()), -1)
     read_cost = float(settings.costs.read)
     layouts = []
-    for load in np.array(summary.load, np.float64, order="C"):
-        search = search_with_new_copies(load, empty_layout, num_rows, read_cost, settings.domain_size)
+    for load, kept in zip(np.array(summary.load, np.float64, order="C"), kept_by_layer(summary), strict=True):
+        other_loads = varied_loads(load, kept)
+        search = search_with_new_copies(load, other_loads, empty_layout, num_rows, read_cost, settings.domain_size)
         total_swaps = 0
         while num_swaps := even_out(*search, settings.speeds, swaps_in_next_stage(total_swaps)):
             total_swaps += num_swaps
@@ -63,13 +65,18 @@ def swaps_in_next_stage(total_swaps: int) -> int:
 
 @cached_njit()
 def search_from_current(
-    load: FloatArray, current: Int64Array, read_cost: float, domain_size: int, speeds: FloatArray
+    load: FloatArray,
+    other_loads: FloatArray,
+    current: Int64Array,
+    read_cost: float,
+    domain_size: int,
+    speeds: FloatArray,
 ) -> LayoutSearch:
     """Start from the current layout as it is. The copies of a replicated expert stay in their domains."""
     num_ranks, num_static = current.shape
     num_experts = len(load)
     num_copies = _count(current, num_experts)
-    expert_size = _expert_size(load, num_copies, np.full(num_experts, 1), read_cost)
+    expert_size = _expert_size(load, other_loads, num_copies, np.full(num_experts, 1), read_cost)
     time_in_one_batch = np.zeros((1, num_experts))
     reach = np.full(num_experts, num_ranks)
     for expert in range(num_experts):
@@ -78,21 +85,28 @@ def search_from_current(
             reach[expert] = domain_size
 
     static_time = static_expert_times(current, time_in_one_batch, read_cost, speeds)
-    size = np.zeros((num_ranks, num_static, NUM_MEASURES))
+    size = np.zeros((num_ranks, num_static, expert_size.shape[1]))
     for rank in range(num_ranks):
         for row in range(num_static):
-            if current[rank, row] >= 0:
-                size[rank, row, TIME] = static_time[0, rank, row]
-                size[rank, row, LOAD] = expert_size[current[rank, row], LOAD]
+            expert = current[rank, row]
+            if expert >= 0:
+                share = static_time[0, rank, row] / expert_size[expert, TIME] if static_time[0, rank, row] else 0.0
+                _write_size(size[rank, row], expert_size[expert], share)
     return LayoutSearch(current.copy(), size, reach)
 
 
 @cached_njit()
 def search_with_new_copies(
-    load: FloatArray, current: Int64Array, num_rows: Int64Array, read_cost: float, domain_size: int
+    load: FloatArray,
+    other_loads: FloatArray,
+    current: Int64Array,
+    num_rows: Int64Array,
+    read_cost: float,
+    domain_size: int,
 ) -> LayoutSearch:
     """Start from the redundant experts that `load` calls for. Other experts keep their ranks where they can.
 
+    other_loads: from `varied_loads`. The ranks should be even under each of these too.
     num_rows: [ranks], how many static experts each rank is to hold.
     """
     num_ranks, num_static = current.shape
@@ -116,12 +130,12 @@ def search_with_new_copies(
     for index, expert in enumerate(replicated):
         num_copies[expert] = max(_count(copy_to_rank[index : index + 1], num_ranks).sum(), 1)
         num_busy[expert] = min(num_busy[expert], num_copies[expert])
-    expert_size = _expert_size(load, num_copies, num_busy, read_cost)
+    expert_size = _expert_size(load, other_loads, num_copies, num_busy, read_cost)
     if takes_turns:
         for expert in replicated:
             expert_size[expert, TIME] = worth[expert] / num_copies[expert]
     layout = np.full((num_ranks, num_static), -1)
-    size = np.zeros((num_ranks, num_static, NUM_MEASURES))
+    size = np.zeros((num_ranks, num_static, expert_size.shape[1]))
     next_row = np.zeros(num_ranks, np.int64)
     for index, expert in enumerate(replicated):
         for copy, rank in enumerate(copy_to_rank[index]):
@@ -129,8 +143,7 @@ def search_with_new_copies(
                 row = next_row[rank]
                 next_row[rank] += 1
                 layout[rank, row] = expert
-                size[rank, row, TIME] = expert_size[expert, TIME] if copy < num_busy[expert] else 0.0
-                size[rank, row, LOAD] = expert_size[expert, LOAD]
+                _write_size(size[rank, row], expert_size[expert], 1.0 if copy < num_busy[expert] else 0.0)
 
     # 3. Fill the remaining rows with the other experts.
     unplaced = _with_copies_between(hottest_first, _count(layout, num_experts), 0, 0)
@@ -181,20 +194,41 @@ def _num_busy_copies(load: FloatArray, num_copies: Int64Array, read_cost: float)
 
 
 @cached_njit()
-def _expert_size(load: FloatArray, num_copies: Int64Array, num_busy: Int64Array, read_cost: float) -> FloatArray:
-    """[experts, 2]: the time of each of an expert's busy copies, and the weighted load of each of its copies."""
-    size = np.zeros((len(load), NUM_MEASURES))
+def _expert_size(
+    load: FloatArray, other_loads: FloatArray, num_copies: Int64Array, num_busy: Int64Array, read_cost: float
+) -> FloatArray:
+    """[experts, measures]: the times of each of an expert's busy copies, and the load of each of its copies."""
+    size = np.zeros((len(load), FIRST_DEVIATION + len(other_loads)))
     expert_time = np.zeros(len(load))
     for expert in range(len(load)):
-        for scale in _LOAD_SCALES:
-            size[expert, TIME] += expected_time(scale * (load[expert] / num_busy[expert]), read_cost)
-        size[expert, TIME] /= len(_LOAD_SCALES)
+        if len(other_loads):
+            _write_varied_times(size[expert], other_loads[:, expert], num_busy[expert], read_cost)
+        else:
+            for scale in _LOAD_SCALES:
+                size[expert, TIME] += expected_time(scale * (load[expert] / num_busy[expert]), read_cost)
+            size[expert, TIME] /= len(_LOAD_SCALES)
         expert_time[expert] = size[expert, TIME] * num_busy[expert]
     total_load = pairwise_sum(load)
     load_weight = _LOAD_WEIGHT * pairwise_sum(expert_time) / total_load if total_load else 0.0
     for expert in range(len(load)):
         size[expert, LOAD] = load[expert] / num_copies[expert] * load_weight
     return size
+
+
+@cached_njit(inline="always")
+def _write_varied_times(size: FloatArray, loads: FloatArray, num_busy: int, read_cost: float) -> None:
+    """The deviations' squares add up to their variance, so that swaps lower the mean square of a rank's time."""
+    for load in loads:
+        size[TIME] += expected_time(load / num_busy, read_cost) / len(loads)
+    for index, load in enumerate(loads):
+        size[FIRST_DEVIATION + index] = (expected_time(load / num_busy, read_cost) - size[TIME]) / np.sqrt(len(loads))
+
+
+@cached_njit(inline="always")
+def _write_size(size: FloatArray, expert_size: FloatArray, share_of_time: float) -> None:
+    """One copy's size. It has its part of the load even while it takes none of the time."""
+    for measure in range(len(size)):
+        size[measure] = expert_size[measure] * (1.0 if measure == LOAD else share_of_time)
 
 
 @cached_njit()

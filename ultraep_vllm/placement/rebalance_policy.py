@@ -28,6 +28,7 @@ from ultraep_vllm.placement.estimate import (
 from ultraep_vllm.placement.layout_search import search_from_current, search_with_new_copies, swaps_in_next_stage
 from ultraep_vllm.placement.summation import pairwise_sum
 from ultraep_vllm.placement.swaps import even_out
+from ultraep_vllm.placement.variation import kept_by_layer, varied_loads
 
 FIRST_CHECK_STEP = 32  # The step of the first rebalance check.
 CHECK_INTERVAL = 256  # The number of steps between later checks.
@@ -87,6 +88,7 @@ class RebalancePolicy:
         _rearrange_layers(
             layout,
             load,
+            kept_by_layer(summary),
             _drift_factors(num_experts),
             uniform_draws(_NUM_RANDOM_BATCHES, num_experts),
             copy_waits(self.settings, load.sum(1)),
@@ -119,6 +121,7 @@ def _drift_factors(num_experts: int) -> FloatArray:
 def _rearrange_layers(
     layouts: Int64Array,
     loads: FloatArray,
+    kept_batches: FloatArray,
     drift_factors: FloatArray,
     draws: FloatArray,
     waits: FloatArray,
@@ -134,24 +137,33 @@ def _rearrange_layers(
         if pairwise_sum(load) == 0:
             continue
         layout = layouts[layer]
+        # Swaps can fit any few batches. So they fit half, and are judged on the others.
+        fitted_loads = varied_loads(load, kept_batches[layer, ::2].copy())
+        judged_loads = varied_loads(load, kept_batches[layer, 1::2].copy())
         if _num_rows(layout).sum() > len(load) and is_only_reads(load, read_cost):
             scenario_times = _random_reads(load, draws, read_cost)
         else:
-            scenario_times = _scenario_times(load, drift_factors, read_cost)
+            scenario_times = _scenario_times(load, drift_factors, judged_loads, read_cost)
         model = LayerModel(scenario_times, waits[layer], read_cost, domain_size, speeds)
         current = layout.copy()
         # The search repeats until nothing pays, so that the next check moves nothing if the traffic stays the same.
         while True:
-            better_layout = _find_better_layout(layout, load, model, num_batches, price_per_step)
+            better_layout = _find_better_layout(layout, load, fitted_loads, model, num_batches, price_per_step)
             if better_layout is None:
                 break
             _keep_rows(better_layout, current, layout)
 
 
 @cached_njit()
-def _scenario_times(load: FloatArray, drift_factors: FloatArray, read_cost: float) -> FloatArray:
-    """[scenarios, experts]: each expert's time. Every scenario has the same total load."""
-    times = np.zeros(drift_factors.shape)
+def _scenario_times(
+    load: FloatArray, drift_factors: FloatArray, other_loads: FloatArray, read_cost: float
+) -> FloatArray:
+    """[scenarios, experts]: each expert's time. Any `other_loads` make up half of the scenarios."""
+    num_drifts = len(drift_factors)
+    times = np.zeros((2 * num_drifts if len(other_loads) else num_drifts, len(load)))
+    for scenario in range(num_drifts, len(times)):
+        for expert in range(len(load)):
+            times[scenario, expert] = expected_time(other_loads[scenario % len(other_loads), expert], read_cost)
     drifted = np.zeros(len(load))
     for scenario, factors in enumerate(drift_factors):
         for expert in range(len(load)):
@@ -175,7 +187,12 @@ def _random_reads(load: FloatArray, draws: FloatArray, read_cost: float) -> Floa
 
 @cached_njit(inline="always")
 def _find_better_layout(
-    current: Int64Array, load: FloatArray, model: LayerModel, num_batches: float, price_per_step: float
+    current: Int64Array,
+    load: FloatArray,
+    other_loads: FloatArray,
+    model: LayerModel,
+    num_batches: float,
+    price_per_step: float,
 ) -> Int64Array | None:
     """The layout with the least time, counting the price of its moves. None if no layout gains enough."""
     num_ranks = len(current)
@@ -196,9 +213,9 @@ def _find_better_layout(
     best_layout = None
     for has_new_copies in (False, True):
         if not has_new_copies:
-            search = search_from_current(load, current, model.read_cost, model.domain_size, model.speeds)
+            search = search_from_current(load, other_loads, current, model.read_cost, model.domain_size, model.speeds)
         elif has_redundant_experts:
-            search = search_with_new_copies(load, current, num_rows, model.read_cost, model.domain_size)
+            search = search_with_new_copies(load, other_loads, current, num_rows, model.read_cost, model.domain_size)
         else:
             break
         total_swaps = 0

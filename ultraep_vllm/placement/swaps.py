@@ -3,7 +3,8 @@
 The functions change these two arrays in place:
 
     layout  int64 [ranks, static]: each static expert's logical expert, or -1
-    size    float64 [ranks, static, 2]: each static expert's `TIME` in a typical batch, and its weighted `LOAD`
+    size    float64 [ranks, static, measures]: each static expert's `TIME` in a typical batch, its weighted `LOAD`,
+            and from `FIRST_DEVIATION` on, its weighted deviation from that time in each of some other batches
 
 They are plain loops, because numba takes seconds to compile each of numpy's larger functions.
 """
@@ -17,7 +18,7 @@ from ultraep_vllm.core.handicaps import handicap_shares
 # These index the last axis of a size.
 TIME = 0
 LOAD = 1
-NUM_MEASURES = 2
+FIRST_DEVIATION = 2
 
 # A swap must move about this share of the mean rank's time. That is far less than two batches differ by.
 _MIN_MOVED_SHARE = 1e-3
@@ -36,7 +37,7 @@ def fill_ranks(
 
     num_rows: [ranks], how many static experts each rank may hold. Those that it already holds must come first.
     preferred_rank: [experts], or -1 for none.
-    expert_size: [experts, 2].
+    expert_size: [experts, measures].
     """
     num_ranks = len(layout)
     rank_size = _sum_by_rank(size)
@@ -61,7 +62,7 @@ def fill_ranks(
                 continue
             row = num_filled[best_rank]
             layout[best_rank, row] = expert
-            for measure in range(NUM_MEASURES):
+            for measure in range(size.shape[2]):
                 size[best_rank, row, measure] = expert_size[expert, measure]
                 rank_size[best_rank, measure] += expert_size[expert, measure]
             num_filled[best_rank] += 1
@@ -82,7 +83,7 @@ def even_out(layout: Int64Array, size: FloatArray, reach: Int64Array, speeds: Fl
     for rank in range(num_ranks):
         min_moved += _MIN_MOVED_SHARE * rank_size[rank, TIME] / num_ranks
     handicaps = handicap_shares(speeds, num_ranks)
-    for measure in range(NUM_MEASURES):
+    for measure in range(size.shape[2]):
         total_size = rank_size[:, measure].sum()
         for rank in range(num_ranks):
             rank_size[rank, measure] += handicaps[rank] * total_size
@@ -103,7 +104,7 @@ def even_out(layout: Int64Array, size: FloatArray, reach: Int64Array, speeds: Fl
         expert = layout[busiest, row]
         layout[busiest, row] = layout[other_rank, other_row]
         layout[other_rank, other_row] = expert
-        for measure in range(NUM_MEASURES):
+        for measure in range(size.shape[2]):
             given = size[busiest, row, measure]
             received = size[other_rank, other_row, measure]
             size[busiest, row, measure] = received
@@ -123,21 +124,24 @@ def _best_swap(
 
     Returns this rank's row, the other rank, and that rank's row. All are -1 if no swap gains over `min_gain`.
     """
-    num_ranks, num_static = layout.shape
+    num_ranks, num_static, num_measures = size.shape
     best_gain = min_gain
     best_swap = (-1, -1, -1)
+    gap = np.zeros(num_measures)
     for other_rank in range(num_ranks):
-        time_gap = rank_size[rank, TIME] - rank_size[other_rank, TIME]
-        load_gap = rank_size[rank, LOAD] - rank_size[other_rank, LOAD]
         # A swap gains the most when it moves exactly half of each gap.
-        max_gain = (time_gap * time_gap + load_gap * load_gap) / 4
-        if time_gap < 0 or max_gain <= best_gain:
+        max_gain = 0.0
+        for measure in range(num_measures):
+            gap[measure] = rank_size[rank, measure] - rank_size[other_rank, measure]
+            max_gain += gap[measure] * gap[measure] / 4
+        if gap[TIME] < 0 or max_gain <= best_gain:
             continue
         for row in range(num_static):
             for other_row in range(num_static):
-                moved_time = size[rank, row, TIME] - size[other_rank, other_row, TIME]
-                moved_load = size[rank, row, LOAD] - size[other_rank, other_row, LOAD]
-                gain = moved_time * (time_gap - moved_time) + moved_load * (load_gap - moved_load)
+                gain = 0.0
+                for measure in range(num_measures):
+                    moved = size[rank, row, measure] - size[other_rank, other_row, measure]
+                    gain += moved * (gap[measure] - moved)
                 if (
                     gain > best_gain
                     and _may_move(layout, reach, layout[rank, row], rank, other_rank)
@@ -159,10 +163,10 @@ def _may_move(layout: Int64Array, reach: Int64Array, expert: int, source_rank: i
 
 @cached_njit()
 def _sum_by_rank(size: FloatArray) -> FloatArray:
-    """[ranks, 2]."""
-    rank_size = np.zeros((len(size), NUM_MEASURES))
+    """[ranks, measures]."""
+    rank_size = np.zeros((len(size), size.shape[2]))
     for rank in range(len(size)):
         for row in range(size.shape[1]):
-            for measure in range(NUM_MEASURES):
+            for measure in range(size.shape[2]):
                 rank_size[rank, measure] += size[rank, row, measure]
     return rank_size

@@ -4,12 +4,13 @@ import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from ultraep_vllm.common.arrays import FloatArray, Int32Array
+from ultraep_vllm.common.arrays import FloatArray, Int32Array, Int64Array
 from ultraep_vllm.core.hardware import ModelShape
-from ultraep_vllm.core.history import LoadSummary
+from ultraep_vllm.core.history import NUM_KEPT_BATCHES, LoadSummary
 from ultraep_vllm.core.model_config import find_model
 from ultraep_vllm.replay.options import TraceOptions
 from ultraep_vllm.traces import Trace, TraceError, read_trace
@@ -57,8 +58,26 @@ def check_num_tokens(num_tokens: int, num_experts: int, top_k: int | None) -> in
     return top_k
 
 
-def read_history(path: Path, axes: str | None, trace: Trace, model: ModelShape | None) -> FloatArray:
-    """The total load [layers, experts] of `--history`, which is an earlier trace of the same model."""
+class EarlierLoad(NamedTuple):
+    """What every policy has seen before a replay's first step. EPLB uses only the totals, as it does in vLLM."""
+
+    totals: FloatArray  # [layers, experts]
+    kept_batches: tuple[Int64Array, ...] = ()  # As in `LoadSummary`.
+
+    @classmethod
+    def of(cls, chunks: Iterable[Int32Array], num_steps: int) -> Self:
+        stride = -(-num_steps // NUM_KEPT_BATCHES)
+        totals = np.zeros(())
+        kept_batches = []
+        for step, load in enumerate(itertools.chain.from_iterable(chunks)):
+            totals = totals + load
+            if step % stride == 0:
+                kept_batches.append(load.astype(np.int64, order="C"))
+        return cls(totals, tuple(kept_batches))
+
+
+def read_history(path: Path, axes: str | None, trace: Trace, model: ModelShape | None) -> EarlierLoad:
+    """Read `--history`, which is an earlier trace of the same model."""
     history = _read_with_any_axes(path, axes, trace.num_experts, model)
     trace.warnings += [f"In the history: {warning}" for warning in history.warnings]
     if len(history.layers) != len(trace.layers) or history.num_experts != trace.num_experts:
@@ -66,10 +85,10 @@ def read_history(path: Path, axes: str | None, trace: Trace, model: ModelShape |
             f"the history has {len(history.layers)} MoE layers of {history.num_experts} experts, but the trace has "
             f"{len(trace.layers)} of {trace.num_experts}: give a history of the same model"
         )
-    return np.asarray(sum(loads.sum(0, np.float64) for loads in history.chunks()))
+    return EarlierLoad.of(history.chunks(), history.num_steps)
 
 
-def summarize_history(history_load: FloatArray, chunks: Iterable[Int32Array]) -> LoadSummary:
+def summarize_history(earlier: EarlierLoad, chunks: Iterable[Int32Array]) -> LoadSummary:
     """The history's shares, at the size of a typical batch in `chunks`.
 
     The history's own batch size is no guide, because a history may be the totals of a whole run.
@@ -77,9 +96,10 @@ def summarize_history(history_load: FloatArray, chunks: Iterable[Int32Array]) ->
     pairs_by_step = np.concatenate([loads.sum(2, np.float64).max(1) for loads in chunks])
     # The typical batch is the one that the average token-expert pair is in.
     typical_pairs = np.average(pairs_by_step, weights=pairs_by_step)
-    pairs_by_layer = history_load.sum(1, keepdims=True)
+    pairs_by_layer = earlier.totals.sum(1, keepdims=True)
     num_batches = float(pairs_by_layer.max() / typical_pairs)
-    return LoadSummary(history_load * typical_pairs / np.maximum(pairs_by_layer, 1), num_batches)
+    typical_load = earlier.totals * typical_pairs / np.maximum(pairs_by_layer, 1)
+    return LoadSummary(typical_load, num_batches, earlier.kept_batches)
 
 
 def _read_with_any_axes(path: Path, axes: str | None, num_experts: int, model: ModelShape | None) -> Trace:

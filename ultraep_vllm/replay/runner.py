@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ultraep_vllm.common.arrays import FloatArray, Int32Array
+from ultraep_vllm.common.arrays import Int32Array
 from ultraep_vllm.core.hardware import GPUS, ModelShape
 from ultraep_vllm.core.kernel_times import assumptions, kernel_time
 from ultraep_vllm.core.model_config import find_model
@@ -14,6 +14,7 @@ from ultraep_vllm.replay.comparison import Comparison, PolicyTotals
 from ultraep_vllm.replay.deployment import Deployment
 from ultraep_vllm.replay.figures import FigureMaker, WholeStep
 from ultraep_vllm.replay.inputs import (
+    EarlierLoad,
     check_num_tokens,
     known_top_k,
     read_history,
@@ -60,10 +61,10 @@ def replay_trace(options: ReplayOptions) -> Replay:
     if options.imbalances is not None:
         raise ValueError("--imbalance stands in for a trace, so give only one of them")
     trace, model = read_trace_and_model(options.trace)
-    history_load = None
+    earlier = None
     if options.history_path is not None:
-        history_load = read_history(options.history_path, options.trace.axes, trace, model)
-    return _Replayer(trace, model, options).replay(history_load)
+        earlier = read_history(options.history_path, options.trace.axes, trace, model)
+    return _Replayer(trace, model, options).replay(earlier)
 
 
 def _replay_scenarios(options: ReplayOptions) -> Replay:
@@ -83,8 +84,8 @@ def _replay_scenarios(options: ReplayOptions) -> Replay:
     for imbalance in sorted(options.imbalances or DEFAULT_IMBALANCES):
         if not 1 <= imbalance < np.inf:
             raise ValueError(f"--imbalance is the busiest rank's load over the mean, so 1 or more, got {imbalance}")
-        trace, history_load = made_up_traffic(model, num_ranks, num_tokens, imbalance)
-        replays.append(_Replayer(trace, model, options).replay(history_load))
+        trace, totals = made_up_traffic(model, num_ranks, num_tokens, imbalance)
+        replays.append(_Replayer(trace, model, options).replay(EarlierLoad(totals)))
     results = [replay.result for replay in replays]
     scenarios = [Scenario(found.policies["none"].imbalance, found.recommendation, found.policies) for found in results]
     read = (
@@ -106,20 +107,20 @@ class _Replayer:
         self._settings = deployment.settings_for_small_batches(trace.num_experts)
         self._deployment = replace(deployment, settings=self._settings)
 
-    def replay(self, history_load: FloatArray | None) -> Replay:
+    def replay(self, earlier: EarlierLoad | None) -> Replay:
         trace = self._trace
         options = self._options
         settings = self._settings
         # Another program's trace of one step, such as a run's totals, has no past. So it serves as its own history.
-        is_fitted = history_load is None and trace.num_steps == 1 and trace.recording.settings is None
+        is_fitted = earlier is None and trace.num_steps == 1 and trace.recording.settings is None
         if is_fitted:
-            history_load = next(trace.chunks())[0].astype(np.float64)
-        comparison = self._compare(self._chunks, trace.num_steps, history_load, saves_plans=True)
+            earlier = EarlierLoad.of(trace.chunks(), 1)
+        comparison = self._compare(self._chunks, trace.num_steps, earlier, saves_plans=True)
 
         # A server runs for far longer than any trace, so the recommendation leaves out the policies' starts.
-        is_too_short = history_load is None and trace.num_steps < 2 * EPLB_FIRST_STEP
+        is_too_short = earlier is None and trace.num_steps < 2 * EPLB_FIRST_STEP
         settled = self._compare_second_half() if is_too_short and trace.num_steps > 1 else comparison
-        has_start = history_load is None and settled is comparison
+        has_start = earlier is None and settled is comparison
         settled_totals = settled.later_totals if has_start else settled.totals
 
         recommended_slots = comparison.recommended_slots()
@@ -176,20 +177,20 @@ class _Replayer:
         num_steps = self._trace.num_steps
         first_half = range(num_steps // 2)
         second_half = range(num_steps // 2, num_steps)
-        history_load = np.asarray(sum(loads.sum(0, np.float64) for loads in self._chunks(first_half)))
-        return self._compare(lambda: self._chunks(second_half), len(second_half), history_load, saves_plans=False)
+        earlier = EarlierLoad.of(self._chunks(first_half), len(first_half))
+        return self._compare(lambda: self._chunks(second_half), len(second_half), earlier, saves_plans=False)
 
     def _compare(
         self,
         chunks: Callable[[], Iterator[Int32Array]],
         num_steps: int,
-        history_load: FloatArray | None,
+        earlier: EarlierLoad | None,
         *,
         saves_plans: bool,
     ) -> Comparison:
         settings = self._settings
         options = self._options
-        history = None if history_load is None else summarize_history(history_load, chunks())
+        history = None if earlier is None else summarize_history(earlier, chunks())
         home_rank = unbalanced_homes(self._trace, settings.num_ranks)
         balancer = BalancerPolicy.for_trace(self._trace, settings, home_rank, history)
         num_layers, num_ranks, num_static = balancer.layout.shape
@@ -203,7 +204,7 @@ class _Replayer:
             home_rank,
             num_steps=num_steps,
             num_groups=options.trace.num_groups,
-            history_load=history_load,
+            history_load=None if earlier is None else earlier.totals,
         )
         sample = Sample() if options.all_steps or plans_path else Sample.of(num_steps, num_layers, num_ranks)
         with step_bar(num_steps) as bar:
