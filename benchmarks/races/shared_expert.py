@@ -16,6 +16,7 @@ from benchmarks.timing import print_header, print_row
 from benchmarks.workloads import DATA
 from ultraep_kernels.remap.waterfill import SHARE_BITS, waterfill_on_cpu
 from ultraep_vllm.common.arrays import FloatArray, Int32Array
+from ultraep_vllm.common.report import concatenate
 from ultraep_vllm.placement.layout_search import choose_layout
 from ultraep_vllm.replay.inputs import summarize_history
 from ultraep_vllm.replay.simulation import Outcome, Simulation
@@ -38,35 +39,42 @@ def shares_of_bound(race: Race, folder: Path) -> dict[str, float]:
     settings = default_settings(race, num_experts=batches.shape[2])
     summary = summarize_history(history, [batches])
     layout = choose_layout(summary, settings)
+    num_tokens = timed.sum(2) // race.top_k
 
-    def our_pairs_and_delay(waterfill_per_load: float) -> tuple[Int32Array, float]:
-        simulation = Simulation(replace(settings, waterfill_per_load=waterfill_per_load), layout, summary)
+    def time_of(pairs: Int32Array | FloatArray, rank_shares: Int32Array | None) -> float:
+        """`rank_shares` [batches, layers, ranks] is None without Waterfill."""
+        at_home = num_tokens[..., None] / race.ranks
+        shared_load = at_home if rank_shares is None else _waterfill(pairs.sum(3), rank_shares, race.top_k)
+        return float((COSTS.row_time(pairs).sum(3) + COSTS.row_time(shared_load)).max(2).sum())
+
+    def our_time(has_waterfill: bool) -> float:
+        simulation = Simulation(replace(settings, waterfill_per_load=has_waterfill / race.top_k), layout, summary)
         simulation.run(batches[:WARM_UP_BATCHES])
-        records = simulation.batches(timed)
-        return records.pairs, Outcome.from_records(records, COSTS).delay.sum()
+        rank_shares = []
+        steps = []
+        for batch in timed:
+            rank_shares.append(simulation.forecast_for(batch).rank_shares)
+            steps.append(simulation.batches(batch[None]))
+        records = concatenate(steps)
+        delay = float(Outcome.from_records(records, COSTS).delay.sum())
+        return time_of(records.pairs, np.array(rank_shares) if has_waterfill else None) + delay
 
     eplb = eplb_pairs(history.totals, timed, race.ranks, race.redundant).reshape(*timed.shape[:2], race.ranks, -1)
-
-    num_tokens = timed.sum(2) // race.top_k
-    at_home = num_tokens[..., None] / race.ranks
-    policies = {
-        "EPLB": (eplb, 0),
-        "EPLB with Waterfill": (eplb, 0),
-        "ours": our_pairs_and_delay(0),
-        "ours with Waterfill": our_pairs_and_delay(1 / race.top_k),
+    # SGLang's Waterfill aims at even loads.
+    even_shares = np.full(eplb.shape[:3], 2**SHARE_BITS // race.ranks, np.int32)
+    times = {
+        "EPLB": time_of(eplb, None),
+        "EPLB with Waterfill": time_of(eplb, even_shares),
+        "ours": our_time(has_waterfill=False),
+        "ours with Waterfill": our_time(has_waterfill=True),
     }
-    times = {}
-    for name, (pairs, delay) in policies.items():
-        shared_load = _waterfill(pairs.sum(3), race.top_k) if "Waterfill" in name else at_home
-        times[name] = (COSTS.row_time(pairs).sum(3) + COSTS.row_time(shared_load)).max(2).sum() + delay
     bound = (COSTS.row_time(timed).sum() + num_tokens.sum()) / race.ranks
     return {name: bound / time for name, time in times.items()}
 
 
-def _waterfill(rank_load: Int32Array | FloatArray, top_k: int) -> FloatArray:
+def _waterfill(rank_load: Int32Array | FloatArray, rank_shares: Int32Array, top_k: int) -> FloatArray:
     """The shared expert's load [..., ranks], by the server's own code, if the pairs fall to the tokens at random."""
     num_ranks = rank_load.shape[-1]
-    even_shares = np.full(num_ranks, 2**SHARE_BITS // num_ranks, np.int32)
     random = np.random.default_rng(0)
     shared_load = np.zeros(rank_load.shape)
     for index in np.ndindex(rank_load.shape[:-1]):
@@ -74,7 +82,7 @@ def _waterfill(rank_load: Int32Array | FloatArray, top_k: int) -> FloatArray:
         tokens = holders[: len(holders) // top_k * top_k].reshape(-1, top_k)
         for sender, own_tokens in enumerate(np.array_split(tokens, num_ranks)):
             # Each rank has one routed row here, after its shared one.
-            chosen = waterfill_on_cpu(own_tokens, even_shares, sender, 1, 1)[:, -1] // 2
+            chosen = waterfill_on_cpu(own_tokens, rank_shares[index], sender, 1, 1)[:, -1] // 2
             shared_load[index] += np.bincount(chosen, minlength=num_ranks)
     return shared_load
 

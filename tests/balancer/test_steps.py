@@ -15,6 +15,7 @@ from ultraep_vllm.balancer import steps
 from ultraep_vllm.balancer.calibration import apply_settings
 from ultraep_vllm.balancer.routes import Activity
 from ultraep_vllm.common.costs import Costs
+from ultraep_vllm.core.history import LoadSummary
 from ultraep_vllm.placement.rebalance_policy import RebalancePolicy
 
 LAYERS, EXPERTS, TOKENS = 2, 8, 480
@@ -204,7 +205,7 @@ def test_a_slow_rank_gets_less_load_until_it_recovers(told, route):
 
 def test_the_layout_gives_a_slow_rank_the_cold_experts(told):
     settings = replace(told["slow_rank"]["plan"][1], min_tokens=10**6, rank_speed=(1, 1 / 3))
-    summary = SimpleNamespace(load=np.tile(1000.0 * np.array([3, 1]), (1, 4)), batches=100)
+    summary = LoadSummary(np.tile(1000.0 * np.array([3, 1]), (1, 4)), batches=100)
     even = np.arange(EXPERTS, dtype=np.int32).reshape(1, 2, 4)
     assert RebalancePolicy(settings).rearranged(summary, even)[0, 1].tolist() in ([1, 5, 3, 7], [3, 5, 1, 7])
     assert (RebalancePolicy(replace(settings, rank_speed=())).rearranged(summary, even) == even).all()

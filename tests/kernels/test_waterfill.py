@@ -13,7 +13,8 @@ NUM_LOCAL = 5
 def waterfill(ids, speeds, rank, num_shared, backend="twin", device="cpu"):
     shares = torch.tensor(np.array(speeds) / sum(speeds) * 2**SHARE_BITS, device=device).int()
     sizes = {"top_k": ids.shape[1], "num_local": NUM_LOCAL, "num_shared": num_shared}
-    return bind_waterfill(shares, rank=rank, backend=backend, **sizes)(torch.tensor(ids, device=device)).cpu().numpy()
+    choose_ranks = bind_waterfill(len(shares), shares.device, rank=rank, backend=backend, **sizes)
+    return choose_ranks(torch.tensor(ids, device=device), shares).cpu().numpy()
 
 
 @pytest.mark.parametrize(("num_ranks", "num_shared", "dtype"), [(3, 2, np.int32), (8, 1, np.int64)])

@@ -15,6 +15,8 @@ from ultraep_vllm.plugin.loading import saved_history
 from ultraep_vllm.plugin.loading.saved_history import HistoryKeeper
 
 SAMPLE = Path(__file__).parents[1] / "released" / "history-1.json"
+SAMPLE_WITH_BATCHES = SAMPLE.with_name("history-1-kept-batches.json")
+KEPT = np.array([[[4, 0, 0, 4], [0, 3, 5, 0]], [[70000, 2, 0, 0], [0, 5, 2, 1]]])
 LOAD = np.array([[5.0, 1, 0, 2], [0, 4, 3.5, 0.5]])
 ALONE = SimpleNamespace(rank=0, gather=lambda value: [value])
 
@@ -31,7 +33,7 @@ def keeper(folder, model="owner/name", kv_role=None, backend="deepep_high_throug
 
 def save(history_keeper, batches=7.5):
     summary = Future()
-    summary.set_result(LoadSummary(LOAD, batches))
+    summary.set_result(LoadSummary(LOAD, batches, tuple(KEPT)))
     settings = SimpleNamespace(costs=SimpleNamespace(read=222))
     recorder = SimpleNamespace(request_load_summary=lambda: summary, settings=settings)
     history_keeper.end_step(recorder)
@@ -39,9 +41,14 @@ def save(history_keeper, batches=7.5):
     return history_keeper.path
 
 
-def test_the_stored_sample_opens_whole_and_is_what_a_server_writes(tmp_path):
-    assert json.loads(save(keeper(tmp_path)).read_text()) == json.loads(SAMPLE.read_text())
-    history = SavedHistory.read(SAMPLE)
+def test_a_server_writes_the_newest_sample(tmp_path):
+    assert json.loads(save(keeper(tmp_path)).read_text()) == json.loads(SAMPLE_WITH_BATCHES.read_text())
+
+
+@pytest.mark.parametrize(("sample", "kept"), [(SAMPLE, []), (SAMPLE_WITH_BATCHES, KEPT)])
+def test_each_stored_sample_opens_whole(sample, kept):
+    history = SavedHistory.read(sample)
+    np.testing.assert_array_equal(history.summary.kept_batches, kept)
     np.testing.assert_array_equal(history.summary.load, LOAD)
     assert (history.summary.batches, history.read_cost, history.layers) == (7.5, 222, [1, 2])
 
@@ -69,6 +76,8 @@ def test_models_and_roles_do_not_mix(tmp_path):
         lambda text: text.replace("5.0,", "1e999,"),
         lambda text: text.replace("5.0,", ""),
         lambda text: text.replace("7.5", "0"),
+        lambda text: text.replace('"kept_batches":"', '"kept_batches":"AAAA'),
+        lambda text: text.replace('"kept_batches":"', '"kept_batches":"?'),
     ],
 )
 def test_a_damaged_or_foreign_file_costs_one_line(tmp_path, damage):

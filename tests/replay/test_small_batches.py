@@ -23,10 +23,10 @@ SETTINGS = ResolvedSettings(8, 2, 8, COSTS, num_redundant=8, top_k=8, min_tokens
 POPULARITY = np.random.default_rng(0).dirichlet([3] * EXPERTS, 4)
 
 
-def served(num_pairs, settings=SETTINGS, layout=None):
+def served(num_pairs, settings=SETTINGS, layout=None, popularity=POPULARITY):
     """The simulation, and its outcome for 32 batches after a warm-up."""
-    summary = LoadSummary(POPULARITY * num_pairs, 300)
-    loads = np.random.default_rng(0).multinomial(num_pairs, POPULARITY, (40, len(POPULARITY))).astype(np.int32)
+    summary = LoadSummary(popularity * num_pairs, 300)
+    loads = np.random.default_rng(0).multinomial(num_pairs, popularity, (40, len(popularity))).astype(np.int32)
     simulation = Simulation(settings, choose_layout(summary, settings) if layout is None else layout, summary)
     simulation.run(loads[:8])
     return simulation, simulation.run(loads[8:])
@@ -72,6 +72,20 @@ def test_a_decoding_server_moves_its_redundant_experts_onto_all_ranks_and_then_r
 def test_no_rank_reads_more_than_without_redundant_experts():
     _, outcome = served(4800, replace(SETTINGS, num_ranks=32, num_redundant=32))
     assert outcome.busiest_time.max() == EXPERTS / 32 * READ
+
+
+def test_a_cold_expert_does_not_tempt_the_table_into_a_read_too_many():
+    popularity = POPULARITY * np.where(np.arange(EXPERTS) % 4, 1, 0.1)
+    popularity /= popularity.sum(1, keepdims=True)
+    _, outcome = served(1024, replace(SETTINGS, num_ranks=32, num_redundant=32), popularity=popularity)
+    assert outcome.busiest_time.max() == EXPERTS / 32 * READ
+
+
+def test_the_last_small_batch_of_an_interval_is_kept_as_it_ran():
+    simulation = Simulation(replace(SETTINGS, num_redundant=0), np.arange(EXPERTS, dtype=np.int32).reshape(1, 8, -1))
+    loads = np.random.default_rng(0).multinomial(128, POPULARITY[:1], (96, 1)).astype(np.int32)
+    simulation.run(loads)
+    np.testing.assert_array_equal(simulation.recorder.load_summary().kept_batches[-3:], loads[31::32])
 
 
 def test_a_replica_that_only_the_forecast_wants_gets_no_load():

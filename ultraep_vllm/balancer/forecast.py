@@ -6,6 +6,7 @@ It is one int32 array with a row for each layer, so it reaches the device in one
     chooses       1 if it pays to choose a small batch's copies for that batch, and 0 if it should use the table
     source        [ranks, slots]: the static ids to prefetch, or -1
     hints         where the split kernel starts its search. See `bind_split`
+    rank_shares   [ranks]: the shares of the load at which Waterfill should aim. See `bind_waterfill`
     table         the lookup table. It gives correct results for any load, and balances the expected one
 """
 
@@ -18,15 +19,17 @@ import torch
 
 from ultraep_kernels.remap.lookup import HASH_RANGE, pack_tables, table_width
 from ultraep_kernels.remap.split import DOMAIN_WEIGHT, HINT_BITS
+from ultraep_kernels.remap.waterfill import SHARE_BITS
 from ultraep_kernels.support.jit import cached_njit
 from ultraep_vllm.common.arrays import FloatArray, Int32Array, Int64Array
 from ultraep_vllm.core.addresses import address_of
 from ultraep_vllm.core.homes import count_copies, find_redundant
 from ultraep_vllm.core.layout import LayoutState
+from ultraep_vllm.placement.estimate import expected_time
 
 IS_PLANNED = 0
 CHOOSES_COPIES = 1
-# Each later part starts at a multiple of 16 bytes. Triton would compile a kernel anew for another alignment.
+# The source, the hints and the table start at multiples of 16 bytes. Triton would compile anew for another alignment.
 _ALIGNMENT = 4
 SOURCE_START = _ALIGNMENT
 
@@ -41,6 +44,7 @@ class RowFormat(NamedTuple):
     source_end: int
     hints_start: int
     hints_end: int
+    rank_shares_end: int  # They start at `hints_end`.
     table_start: int
     table_end: int
     width: int
@@ -52,10 +56,12 @@ class RowFormat(NamedTuple):
         source_end = SOURCE_START + num_ranks * capacity.num_slots
         hints_start = _aligned(source_end)
         hints_end = hints_start + capacity.num_global_static - state.num_experts + num_ranks
-        table_start = _aligned(hints_end)
+        rank_shares_end = hints_end + num_ranks
+        table_start = _aligned(rank_shares_end)
         table_end = table_start + table_width(state.num_experts, num_ranks * (capacity.num_static + capacity.num_slots))
         sizes = (state.num_experts, num_ranks, capacity.num_static, capacity.num_slots)
-        return cls(*sizes, source_end, hints_start, hints_end, table_start, table_end, _aligned(table_end))
+        parts = (source_end, hints_start, hints_end, rank_shares_end, table_start, table_end)
+        return cls(*sizes, *parts, _aligned(table_end))
 
 
 @dataclass(frozen=True)
@@ -95,6 +101,11 @@ class Forecast:
         """[layers, ranks, slots]."""
         row_format = self.row_format
         return self.rows[:, SOURCE_START : row_format.source_end].reshape(len(self.rows), row_format.num_ranks, -1)
+
+    @property
+    def rank_shares(self) -> Int32Array:
+        """[layers, ranks]."""
+        return self.rows[:, self.row_format.hints_end : self.row_format.rank_shares_end]
 
     @cached_property
     def addresses(self) -> tuple[int, int]:
@@ -147,7 +158,7 @@ def with_replicas(physical_to_logical: Int32Array, source: Int32Array) -> Int32A
 
 @cached_njit(nogil=True)
 def write_row(row: Int32Array, row_format: RowFormat, physical_to_logical: Int32Array, expected: FloatArray) -> None:
-    """Write the table and the hints of a row that has its source.
+    """Write the table, the hints and even rank shares into a row that has its source.
 
     physical_to_logical: [ranks, static].
     expected: [ranks, static + slots], each physical expert's expected load.
@@ -181,6 +192,7 @@ def write_row(row: Int32Array, row_format: RowFormat, physical_to_logical: Int32
     layer_load = expert_load.sum()
     for rank in range(num_ranks):
         hints[len(redundant) + rank] = round(net_gain[rank] / layer_load * 2**HINT_BITS)
+        row[row_format.hints_end + rank] = 2**SHARE_BITS // num_ranks
 
 
 @cached_njit(nogil=True)
@@ -190,6 +202,26 @@ def add_handicaps_to_hints(row: Int32Array, row_format: RowFormat, handicaps: Fl
         first_in_domain = rank - rank % domain_size
         pressure = handicaps[rank] + DOMAIN_WEIGHT * handicaps[first_in_domain : first_in_domain + domain_size].sum()
         row[row_format.hints_end - row_format.num_ranks + rank] += round(pressure * 2**HINT_BITS)
+
+
+@cached_njit(nogil=True)
+def write_rank_shares(
+    row: Int32Array,
+    row_format: RowFormat,
+    expected: FloatArray,
+    waterfill_per_load: float,
+    read_cost: float,
+    speeds: FloatArray,
+) -> None:
+    """Make Waterfill even out time, though it counts load. An expert with little load still takes a whole read."""
+    time_beyond_load = np.zeros(row_format.num_ranks)
+    for (rank, _), load in np.ndenumerate(expected):
+        time_beyond_load[rank] += expected_time(load, read_cost) - load
+    total_load = expected.sum() * (1 + waterfill_per_load)
+    time_at_full_speed = (total_load + time_beyond_load.sum()) / speeds.sum()
+    for rank, speed in enumerate(speeds):
+        share = (time_at_full_speed * speed - time_beyond_load[rank]) / total_load
+        row[row_format.hints_end + rank] = round(min(max(share, 0.0), 1.0) * 2**SHARE_BITS)
 
 
 @cached_njit()

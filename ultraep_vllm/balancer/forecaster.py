@@ -16,6 +16,7 @@ from ultraep_vllm.balancer.forecast import (
     reset_row,
     source_in,
     with_replicas,
+    write_rank_shares,
     write_row,
 )
 from ultraep_vllm.balancer.hedging import hedge_shares
@@ -88,7 +89,10 @@ class Forecaster:
     def after_large_batches(self, batches: Sequence[CountedBatch]) -> dict[int, Forecast]:
         """New forecasts by bucket, from the large batches since the last call. There are at most two."""
         batches = [batch for batch in batches if batch.num_pairs]
-        is_forecast_read = self._settings.route != "plan" or self._settings.prefetch or self._has_redundant
+        settings = self._settings
+        is_forecast_read = (
+            settings.route != "plan" or settings.prefetch or self._has_redundant or settings.waterfill_per_load > 0
+        )
         if not batches or not is_forecast_read:
             return {}
         self._num_forecasts += 1
@@ -199,6 +203,7 @@ class Forecaster:
             max_rounds,
             self._settings.domain_size,
             self._speeds,
+            float(self._settings.waterfill_per_load),
         )
         return forecast
 
@@ -239,6 +244,7 @@ def _write_forecast(
     max_rounds: int,
     domain_size: int,
     speeds: FloatArray,
+    waterfill_per_load: float,
 ) -> None:
     rows.fill(0)
     # Only redundant experts can move load between domains.
@@ -267,7 +273,8 @@ def _write_forecast(
             source,
         )
         if not is_planned[layer]:
-            if is_hedged and len(loads) > 1:
+            # Where no load exceeds a read, hedging would only fit the table to which experts happened to be idle.
+            if is_hedged and len(loads) > 1 and loads.max() > read_cost:
                 hedge_shares(with_replicas(physical_to_logical[layer], source), expected, loads, read_cost, speeds)
             # The table never uses a replica that has no expected load, so only planned layers prefetch those.
             for rank, slot in np.ndindex(source.shape):
@@ -275,3 +282,5 @@ def _write_forecast(
                     source[rank, slot] = -1
         write_row(row, row_format, physical_to_logical[layer], expected)
         add_handicaps_to_hints(row, row_format, handicaps, domain_size)
+        if waterfill_per_load:
+            write_rank_shares(row, row_format, expected, waterfill_per_load, read_cost, speeds)

@@ -200,8 +200,7 @@ class ExpertRemapper:
     ) -> None:
         """Write an unplanned batch's physical ids to `out`, and count them. The caller has checked `topk_ids`."""
         route = self.routes[layer]
-        bucket = self.forecasts.layout_bucket if route.is_by_layout else route.bucket
-        table_index = bucket * self._layout_state.num_layers + layer
+        table_index = self.forecasts.bucket_in_effect(route) * self._layout_state.num_layers + layer
         is_padding = self._padding_mask(is_padding)
         if self.may_choose_copies(route, topk_ids.numel()):
             if not self.recorder.settings.has_gathered_ids:

@@ -11,9 +11,9 @@ from ultraep_vllm.core.history import shares_of
 from ultraep_vllm.placement.variation import varied_loads
 
 _MIN_EXPECTED_PAIRS = 1e-3  # An expert that has had no load still needs an entry in the lookup table.
-# An expert with this mean load is nearly always active. Once the average expert is, every expert counts as active,
-# because a cold one that gets a token after all would cost the whole layer a read.
-_ALWAYS_ACTIVE_PAIRS = 4.0
+# A cold expert that gets a token after all may cost the whole layer a read. So a table expects this many times its
+# load, up to so many pairs.
+_COLD_LOAD_FACTOR = 8.0
 
 
 class Scenarios(NamedTuple):
@@ -59,6 +59,7 @@ def make_scenarios(
 def for_table(scenarios: Scenarios, layer: int, read_cost: float) -> FloatArray:
     """[scenarios, experts]: one layer's loads, as a table must allow for them."""
     loads = scenarios.loads[layer, : scenarios.num_filled[layer]].copy()
-    if loads[0].sum() >= _ALWAYS_ACTIVE_PAIRS * loads.shape[1]:
-        return np.asarray(np.maximum(loads, min(2 * _ALWAYS_ACTIVE_PAIRS, read_cost)))
+    for scenario in range(len(loads)):
+        for expert, load in enumerate(loads[scenario]):
+            loads[scenario, expert] = max(load, min(_COLD_LOAD_FACTOR * load, _COLD_LOAD_FACTOR, read_cost))
     return loads

@@ -146,11 +146,19 @@ class Simulation:
             history.add(load.astype(np.int64))
         self.recorder.start_from(history.summary)
 
+    def forecast_for(self, load: Int32Array) -> Forecast:
+        """The forecast that this batch [layers, experts] would follow if it came next."""
+        forecasts = self._remapper.forecasts
+        return forecasts.as_on_device(forecasts.route(0, self._num_tokens(load)).bucket)
+
+    def _num_tokens(self, load: Int32Array) -> int:
+        return math.ceil(int(load.sum(1).max()) / self.recorder.settings.top_k)
+
     def _step(self, load: Int32Array) -> CountedBatch | BatchRecords:
         """Run one batch [layers, experts]. The recorder makes a large batch's record, but keeps none of a small one."""
         remapper = self._remapper
         settings = self.recorder.settings
-        num_tokens = math.ceil(int(load.sum(1).max()) / settings.top_k)
+        num_tokens = self._num_tokens(load)
         routes = [remapper.choose_route(layer, num_tokens) for layer in range(len(load))]
         layout = self.layout_state.layout
 

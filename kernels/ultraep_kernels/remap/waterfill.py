@@ -30,39 +30,51 @@ _SHARE_BITS = tl.constexpr(SHARE_BITS)
 
 
 def bind_waterfill(
-    rank_shares: torch.Tensor, *, rank: int, top_k: int, num_local: int, num_shared: int, backend: Backend | None = None
-) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Returns a function from this rank's physical ids [tokens, top_k] to the kernel's [tokens, top_k + num_shared].
+    num_ranks: int,
+    device: torch.device,
+    *,
+    rank: int,
+    top_k: int,
+    num_local: int,
+    num_shared: int,
+    backend: Backend | None = None,
+) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    """Returns `waterfill(ids, rank_shares)`, which gives the expert kernel's ids [tokens, top_k + num_shared].
 
     In the kernel's ids, each rank's `num_local` physical experts follow the `num_shared` rows of its shared expert.
     A token without any expert gets no shared one.
 
+    ids: this rank's physical ids [tokens, top_k].
     rank_shares: int32 [ranks], the share of the load that each rank should get, out of 2**SHARE_BITS.
     """
-    num_ranks = len(rank_shares)
     check_rank(rank, num_ranks)
-    if not uses_triton(rank_shares.device, backend):
-        shares = rank_shares.numpy()
-        return lambda ids: torch.from_numpy(waterfill_on_cpu(ids.numpy(), shares, rank, num_local, num_shared))
+    if not uses_triton(device, backend):
+
+        def waterfill_arrays(ids: torch.Tensor, rank_shares: torch.Tensor) -> torch.Tensor:
+            return torch.from_numpy(waterfill_on_cpu(ids.numpy(), rank_shares.numpy(), rank, num_local, num_shared))
+
+        return waterfill_arrays
 
     rank_block = triton.next_power_of_2(num_ranks)
     tile = TILE_CELLS // rank_block
     sizes = {"NUM_RANKS": num_ranks, "RANK_BLOCK": rank_block, "TOP_K": top_k, "NUM_LOCAL": num_local, "TILE": tile}
     count = KernelLauncher(count_by_rank_kernel, NUM_WARPS, **sizes)
-    choose = KernelLauncher(
-        waterfill_kernel, NUM_WARPS, rank_shares=rank_shares, rank=rank, NUM_SHARED=num_shared, **sizes
-    )
+    choose = KernelLauncher(waterfill_kernel, NUM_WARPS, rank=rank, NUM_SHARED=num_shared, **sizes)
 
-    def waterfill(ids: torch.Tensor) -> torch.Tensor:
+    def waterfill(ids: torch.Tensor, rank_shares: torch.Tensor) -> torch.Tensor:
         num_tokens = len(ids)
         grid = (max(-(-num_tokens // tile), 1), 1, 1)
         rank_load = torch.zeros_like(rank_shares)
         out = ids.new_empty((num_tokens, top_k + num_shared))
         count(grid, None, ids, rank_load, num_tokens)
-        choose(grid, None, ids, rank_load, out, num_tokens)
+        choose(grid, None, ids, rank_load, out, num_tokens, rank_shares)
         return out
 
     return waterfill
+
+
+def even_shares(num_ranks: int, device: torch.device) -> torch.Tensor:
+    return torch.full((num_ranks,), 2**SHARE_BITS // num_ranks, dtype=torch.int32, device=device)
 
 
 @cached_njit(nogil=True)

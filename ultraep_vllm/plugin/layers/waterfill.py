@@ -5,16 +5,11 @@ worker/waterfill_check.py       checks the rows against vLLM's own module, and t
 here                            gives each token those rows on one rank, after the balancer has remapped it
 """
 
-from collections.abc import Sequence
-
-import numpy as np
 import torch
 
-from ultraep_kernels.remap.waterfill import SHARE_BITS, bind_waterfill
+from ultraep_kernels.remap.waterfill import bind_waterfill, even_shares
 from ultraep_kernels.support.backend import Backend
-from ultraep_vllm.balancer.balancer import Balancer
-from ultraep_vllm.common.arrays import FloatArray
-from ultraep_vllm.core.layout import RankCapacity, upload
+from ultraep_vllm.core.layout import RankCapacity
 
 
 class Waterfill:
@@ -39,7 +34,6 @@ class Waterfill:
         self.scale = scale
         self.num_rows = num_rows
         self._loaded = loaded
-        self._rank_speed: tuple[float, ...] = ()
 
     def take_rows(self, name: str) -> torch.Tensor:
         return cut_into_rows(name, self._loaded.pop(name), self.num_rows)
@@ -47,10 +41,10 @@ class Waterfill:
     def bind(
         self, capacity: RankCapacity, rank: int, top_k: int, device: torch.device, backend: Backend | None
     ) -> None:
-        self._rank_shares = torch.zeros(capacity.num_ranks, dtype=torch.int32, device=device)
-        self._share_by(np.ones(capacity.num_ranks))
+        self._even_shares = even_shares(capacity.num_ranks, device)
         self._choose_ranks = bind_waterfill(
-            self._rank_shares,
+            capacity.num_ranks,
+            device,
             rank=rank,
             top_k=top_k,
             num_local=capacity.num_local_experts,
@@ -59,19 +53,14 @@ class Waterfill:
         )
 
     def add_shared_expert(
-        self, x: torch.Tensor, topk_weights: torch.Tensor, physical_ids: torch.Tensor, balancers: Sequence[Balancer]
+        self, x: torch.Tensor, topk_weights: torch.Tensor, physical_ids: torch.Tensor, rank_shares: torch.Tensor | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The weights and the ids for the dispatch, both [tokens, top_k + the shared expert's rows]."""
-        if balancers and (settings := balancers[0].remapper.recorder.settings).rank_speed != self._rank_speed:
-            self._rank_speed = settings.rank_speed
-            self._share_by(settings.speeds)
         all_weights = torch.nn.functional.pad(topk_weights, (0, self.num_rows), value=self.scale)
         if self.gate is not None:
             all_weights[:, -self.num_rows :] *= self.gate(x)[0].sigmoid()
-        return all_weights, self._choose_ranks(physical_ids.contiguous())
-
-    def _share_by(self, speeds: FloatArray) -> None:
-        upload(np.array(speeds / speeds.sum() * 2**SHARE_BITS, np.int32), self._rank_shares)
+        rank_shares = self._even_shares if rank_shares is None else rank_shares
+        return all_weights, self._choose_ranks(physical_ids.contiguous(), rank_shares)
 
 
 def cut_into_rows(name: str, tensor: torch.Tensor, num_rows: int) -> torch.Tensor:
