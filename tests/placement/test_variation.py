@@ -53,7 +53,7 @@ def test_chance_is_no_variation_and_a_tiny_batch_hides_none():
     kept[:2] = 0
     kept[0, 0] = 1
     varied = varied_loads(load, kept)
-    assert len(varied) == 15
+    assert (len(varied), len(varied_loads(0 * load, kept))) == (15, 0)
     assert (varied[1:] / load).std() == pytest.approx(0.2, rel=0.15)
 
 

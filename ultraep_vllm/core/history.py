@@ -64,7 +64,8 @@ class LoadHistory:
     def keep_if_due(self, load: Int64Array, num_pairs: int, history_pairs: int, *, is_single: bool) -> None:
         """Call this after `add_to_history`, with what that returned and with the first of `size_sums` then."""
         self._share_since_kept += num_pairs / max(history_pairs, 1)
-        if is_single and num_pairs and self._share_since_kept >= 1 / NUM_KEPT_BATCHES:
+        is_due = self._share_since_kept >= 1 / NUM_KEPT_BATCHES or len(self.kept_batches) < NUM_KEPT_BATCHES
+        if is_due and is_single and num_pairs:
             self._share_since_kept = 0
             self.kept_batches.append(load.copy())
 

@@ -31,7 +31,8 @@ def varied_loads(load: FloatArray, kept: FloatArray) -> FloatArray:
         batch_pairs[index] += kept[index, expert]
         mean_shares[expert] += kept[index, expert]
     with_load = np.flatnonzero(batch_pairs)
-    if len(with_load) < _MIN_BATCHES:
+    total_load = pairwise_sum(load)
+    if len(with_load) < _MIN_BATCHES or total_load == 0:
         return np.zeros((0, num_experts))
 
     # In a batch of n independent pairs, the shares' variances add up to about 1 / n. What is beyond that is real.
@@ -55,11 +56,14 @@ def varied_loads(load: FloatArray, kept: FloatArray) -> FloatArray:
     for share in mean_shares:
         squared_shares += share * share
     relative_variance = (squares - squares_by_chance) / weight / squared_shares
-    total_load = pairwise_sum(load)
     loads = np.zeros(deviations.shape)
     for row, index in enumerate(with_load):
-        for expert in range(num_experts):
-            real_over_chance = relative_variance * mean_shares[expert] * batch_pairs[index]
-            deviation = deviations[row, expert] * np.sqrt(real_over_chance / (real_over_chance + 1))
-            loads[row, expert] = max(load[expert] + deviation * total_load, 0.0)
+        for expert, share in enumerate(mean_shares):
+            real_over_chance = relative_variance * share * batch_pairs[index]
+            real_part = np.sqrt(real_over_chance / (real_over_chance + 1))
+            deviation = deviations[row, expert]
+            if deviation < 0:
+                # An expert that now has less load than it had then must not seem to lose all of it.
+                deviation *= min(load[expert] / (share * total_load), 1.0)
+            loads[row, expert] = load[expert] + real_part * deviation * total_load
     return loads
