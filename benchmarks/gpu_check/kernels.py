@@ -12,7 +12,7 @@ from benchmarks.scoring import COPY_COST
 from benchmarks.workloads import zipf_loads
 from ultraep_kernels.remap.count import CountBuffers
 from ultraep_kernels.remap.split import bind_split
-from ultraep_kernels.remap.waterfill import bind_waterfill, even_shares
+from ultraep_kernels.remap.waterfill import SHARE_BITS, bind_waterfill
 from ultraep_vllm.balancer.agreement import MARK_SECONDS
 from ultraep_vllm.balancer.choice_gain import CHOICE_SECONDS, SECONDS_PER_MOVE, SECONDS_PER_PAIR
 from ultraep_vllm.balancer.recorder import LoadRecorder
@@ -81,8 +81,9 @@ def measure(bench: Bench) -> Figures:
     figures |= _choice_times(bench, model, load, topk_ids[:CHOSEN_TOKENS])
 
     waterfill_sizes = {"top_k": model.top_k, "num_local": model.num_experts // num_ranks, "num_shared": 1}
-    waterfill = bind_waterfill(num_ranks, bench.device, rank=RANK, backend="triton", **waterfill_sizes)
-    waterfill_time = bench.microseconds(partial(waterfill, topk_ids, even_shares(num_ranks, bench.device)))
+    even_shares = topk_ids.new_full((num_ranks,), 2**SHARE_BITS // num_ranks)
+    waterfill = bind_waterfill(even_shares, rank=RANK, backend="triton", **waterfill_sizes)
+    waterfill_time = bench.microseconds(partial(waterfill, topk_ids, torch.zeros_like(even_shares)))
     figures["Waterfill"] = at_most(REMAP_TARGET_MICROSECONDS, waterfill_time)
 
     def time_nothing() -> None:

@@ -40,6 +40,8 @@ def shares_of_bound(race: Race, folder: Path) -> dict[str, float]:
     summary = summarize_history(history, [batches])
     layout = choose_layout(summary, settings)
     num_tokens = timed.sum(2) // race.top_k
+    # SGLang's Waterfill aims at even loads, and ours corrects those for the weight reads.
+    even_shares = np.full((*timed.shape[:2], race.ranks), 2**SHARE_BITS // race.ranks, np.int32)
 
     def time_of(pairs: Int32Array | FloatArray, rank_shares: Int32Array | None) -> float:
         """`rank_shares` [batches, layers, ranks] is None without Waterfill."""
@@ -50,18 +52,16 @@ def shares_of_bound(race: Race, folder: Path) -> dict[str, float]:
     def our_time(has_waterfill: bool) -> float:
         simulation = Simulation(replace(settings, waterfill_per_load=has_waterfill / race.top_k), layout, summary)
         simulation.run(batches[:WARM_UP_BATCHES])
-        rank_shares = []
+        corrections = []
         steps = []
         for batch in timed:
-            rank_shares.append(simulation.forecast_for(batch).rank_shares)
+            corrections.append(simulation.forecast_for(batch).waterfill_corrections)
             steps.append(simulation.batches(batch[None]))
         records = concatenate(steps)
         delay = float(Outcome.from_records(records, COSTS).delay.sum())
-        return time_of(records.pairs, np.array(rank_shares) if has_waterfill else None) + delay
+        return time_of(records.pairs, even_shares + np.array(corrections) if has_waterfill else None) + delay
 
     eplb = eplb_pairs(history.totals, timed, race.ranks, race.redundant).reshape(*timed.shape[:2], race.ranks, -1)
-    # SGLang's Waterfill aims at even loads.
-    even_shares = np.full(eplb.shape[:3], 2**SHARE_BITS // race.ranks, np.int32)
     times = {
         "EPLB": time_of(eplb, None),
         "EPLB with Waterfill": time_of(eplb, even_shares),

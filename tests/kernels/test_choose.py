@@ -118,6 +118,16 @@ def test_ranks_that_sum_their_marks_choose_as_if_each_had_all_ids(device, shape,
             np.testing.assert_array_equal(counted, load[:, :-SLOTS])
 
 
+def test_an_expert_that_the_marks_lack_stays_at_home(device):
+    for place in on_each_backend(device):
+        chooser = Chooser(ring(2, 8), *place)
+        ids, _, is_padding = batch_of([range(8)], 8).tensors(chooser.loads.device)
+        out = torch.empty_like(ids)
+        chooser.choose(ids, is_padding, out, 1, 1, False, torch.tensor([0, torch.nan] * 4, device=ids.device))
+        assert chooser.logical.ravel()[out.cpu().numpy()].tolist() == [list(range(8))]
+        assert out.min() >= 0
+
+
 def test_the_marks_suit_vllms_custom_all_reduce(device):
     for backend, place in on_each_backend(device):
         marks = bind_mark(6, torch.device(place), backend)(torch.tensor([[4, -1], [6, 1], [4, 7]], device=place))

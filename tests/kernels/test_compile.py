@@ -59,7 +59,7 @@ def launch():
             **triton,
         )
         reroute(ids, is_padding, ids, True)
-    waterfill = bind_waterfill(num_ranks, ids.device, rank=1, top_k=8, num_local=36, num_shared=1, **triton)
+    waterfill = bind_waterfill(logical_to_home[:num_ranks], rank=1, top_k=8, num_local=36, num_shared=1, **triton)
     waterfill(ids, logical_to_home[:num_ranks])
     tables = tables.new_zeros(2, table_width(256, 8 * 37))
     layout = (tables.new_zeros(2, 256), tables.new_zeros(2, 2, 8))

@@ -13,8 +13,9 @@ NUM_LOCAL = 5
 def waterfill(ids, speeds, rank, num_shared, backend="twin", device="cpu"):
     shares = torch.tensor(np.array(speeds) / sum(speeds) * 2**SHARE_BITS, device=device).int()
     sizes = {"top_k": ids.shape[1], "num_local": NUM_LOCAL, "num_shared": num_shared}
-    choose_ranks = bind_waterfill(len(shares), shares.device, rank=rank, backend=backend, **sizes)
-    return choose_ranks(torch.tensor(ids, device=device), shares).cpu().numpy()
+    corrections = (torch.arange(len(shares), device=device).int() - 1) * 5000
+    choose_ranks = bind_waterfill(shares - corrections, rank=rank, backend=backend, **sizes)
+    return choose_ranks(torch.tensor(ids, device=device), corrections).cpu().numpy()
 
 
 @pytest.mark.parametrize(("num_ranks", "num_shared", "dtype"), [(3, 2, np.int32), (8, 1, np.int64)])

@@ -151,9 +151,9 @@ class Balancer:
         self.remapper.look_up(layer, topk_ids.contiguous(), is_padding, physical_ids, is_distributed)
         return physical_ids
 
-    def rank_shares(self, layer: int) -> torch.Tensor:
-        """The shares of the load at which Waterfill should aim. Call this after `remap`."""
-        return self.remapper.forecasts.rank_shares(self.remapper.routes[layer], layer)
+    def waterfill_corrections(self, layer: int) -> torch.Tensor:
+        """What Waterfill should add to the ranks' shares of the load. Call this after `remap`."""
+        return self.remapper.forecasts.waterfill_corrections(self.remapper.routes[layer], layer)
 
     def wait_for_slots(self) -> None:
         """Make the current stream wait for the copies. Call this as late as possible before the expert kernel."""

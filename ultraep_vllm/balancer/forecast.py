@@ -6,7 +6,7 @@ It is one int32 array with a row for each layer, so it reaches the device in one
     chooses       1 if it pays to choose a small batch's copies for that batch, and 0 if it should use the table
     source        [ranks, slots]: the static ids to prefetch, or -1
     hints         where the split kernel starts its search. See `bind_split`
-    rank_shares   [ranks]: the shares of the load at which Waterfill should aim. See `bind_waterfill`
+    corrections   [ranks]: what Waterfill adds to the ranks' shares of the load. See `bind_waterfill`
     table         the lookup table. It gives correct results for any load, and balances the expected one
 """
 
@@ -44,7 +44,7 @@ class RowFormat(NamedTuple):
     source_end: int
     hints_start: int
     hints_end: int
-    rank_shares_end: int  # They start at `hints_end`.
+    corrections_end: int  # They start at `hints_end`.
     table_start: int
     table_end: int
     width: int
@@ -56,11 +56,11 @@ class RowFormat(NamedTuple):
         source_end = SOURCE_START + num_ranks * capacity.num_slots
         hints_start = _aligned(source_end)
         hints_end = hints_start + capacity.num_global_static - state.num_experts + num_ranks
-        rank_shares_end = hints_end + num_ranks
-        table_start = _aligned(rank_shares_end)
+        corrections_end = hints_end + num_ranks
+        table_start = _aligned(corrections_end)
         table_end = table_start + table_width(state.num_experts, num_ranks * (capacity.num_static + capacity.num_slots))
         sizes = (state.num_experts, num_ranks, capacity.num_static, capacity.num_slots)
-        parts = (source_end, hints_start, hints_end, rank_shares_end, table_start, table_end)
+        parts = (source_end, hints_start, hints_end, corrections_end, table_start, table_end)
         return cls(*sizes, *parts, _aligned(table_end))
 
 
@@ -103,9 +103,9 @@ class Forecast:
         return self.rows[:, SOURCE_START : row_format.source_end].reshape(len(self.rows), row_format.num_ranks, -1)
 
     @property
-    def rank_shares(self) -> Int32Array:
+    def waterfill_corrections(self) -> Int32Array:
         """[layers, ranks]."""
-        return self.rows[:, self.row_format.hints_end : self.row_format.rank_shares_end]
+        return self.rows[:, self.row_format.hints_end : self.row_format.corrections_end]
 
     @cached_property
     def addresses(self) -> tuple[int, int]:
@@ -158,7 +158,7 @@ def with_replicas(physical_to_logical: Int32Array, source: Int32Array) -> Int32A
 
 @cached_njit(nogil=True)
 def write_row(row: Int32Array, row_format: RowFormat, physical_to_logical: Int32Array, expected: FloatArray) -> None:
-    """Write the table, the hints and even rank shares into a row that has its source.
+    """Write the table and the hints of a row that has its source, and clear its corrections.
 
     physical_to_logical: [ranks, static].
     expected: [ranks, static + slots], each physical expert's expected load.
@@ -192,7 +192,7 @@ def write_row(row: Int32Array, row_format: RowFormat, physical_to_logical: Int32
     layer_load = expert_load.sum()
     for rank in range(num_ranks):
         hints[len(redundant) + rank] = round(net_gain[rank] / layer_load * 2**HINT_BITS)
-        row[row_format.hints_end + rank] = 2**SHARE_BITS // num_ranks
+        row[row_format.hints_end + rank] = 0
 
 
 @cached_njit(nogil=True)
@@ -205,7 +205,7 @@ def add_handicaps_to_hints(row: Int32Array, row_format: RowFormat, handicaps: Fl
 
 
 @cached_njit(nogil=True)
-def write_rank_shares(
+def write_waterfill_corrections(
     row: Int32Array,
     row_format: RowFormat,
     expected: FloatArray,
@@ -218,10 +218,9 @@ def write_rank_shares(
     for (rank, _), load in np.ndenumerate(expected):
         time_beyond_load[rank] += expected_time(load, read_cost) - load
     total_load = expected.sum() * (1 + waterfill_per_load)
-    time_at_full_speed = (total_load + time_beyond_load.sum()) / speeds.sum()
     for rank, speed in enumerate(speeds):
-        share = (time_at_full_speed * speed - time_beyond_load[rank]) / total_load
-        row[row_format.hints_end + rank] = round(min(max(share, 0.0), 1.0) * 2**SHARE_BITS)
+        fair_part = time_beyond_load.sum() * speed / speeds.sum()
+        row[row_format.hints_end + rank] = round((fair_part - time_beyond_load[rank]) / total_load * 2**SHARE_BITS)
 
 
 @cached_njit()

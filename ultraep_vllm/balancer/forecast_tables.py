@@ -34,7 +34,7 @@ class ForecastTables:
         self.hints = self._rows[..., row_format.hints_start : row_format.hints_end]
         self.tables = self._rows[..., row_format.table_start : row_format.table_end]
         # Indexing a tensor takes microseconds, so the views are made once.
-        self._rank_shares: dict[tuple[int, int], torch.Tensor] = {}
+        self._corrections: dict[tuple[int, int], torch.Tensor] = {}
         self._bucket_rows = self._rows.unbind()
         self._layer_rows = [(rows[0], rows[1:]) for rows in self._rows[..., SOURCE_START:].unbind(1)]
         self.no_source = np.full((row_format.num_ranks, row_format.num_slots), -1, np.int32)
@@ -104,12 +104,12 @@ class ForecastTables:
         """The bucket whose rows a batch with this route follows."""
         return self.layout_bucket if route.is_by_layout else route.bucket
 
-    def rank_shares(self, route: Route, layer: int) -> torch.Tensor:
-        """int32 [ranks] on the device, for Waterfill."""
+    def waterfill_corrections(self, route: Route, layer: int) -> torch.Tensor:
+        """int32 [ranks] on the device."""
         key = (self.bucket_in_effect(route), layer)
-        if key not in self._rank_shares:
-            self._rank_shares[key] = self._rows[key][self._row_format.hints_end : self._row_format.rank_shares_end]
-        return self._rank_shares[key]
+        if key not in self._corrections:
+            self._corrections[key] = self._rows[key][self._row_format.hints_end : self._row_format.corrections_end]
+        return self._corrections[key]
 
     def route(self, layer: int, num_tokens: int) -> Route:
         """The route for a batch of this many tokens over all ranks."""

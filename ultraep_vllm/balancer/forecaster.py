@@ -16,8 +16,8 @@ from ultraep_vllm.balancer.forecast import (
     reset_row,
     source_in,
     with_replicas,
-    write_rank_shares,
     write_row,
+    write_waterfill_corrections,
 )
 from ultraep_vllm.balancer.hedging import hedge_shares
 from ultraep_vllm.balancer.host_planner import PlannerSettings, plan_savings
@@ -160,7 +160,7 @@ class Forecaster:
         # A forecast for small batches is used long after its loads, so the latest of those count no more than others.
         predictor = self._small_predictor
         loads = make_scenarios(predictor.shares, _addresses(()), _addresses(predictor.kept_batches), float(num_pairs))
-        forecast = self._forecast(layout, predictor, loads, self._is_hedged(num_pairs), 0, never)
+        forecast = self._forecast(layout, predictor, loads, self._is_hedged(num_pairs), never)
         mark_worthwhile_layers(forecast, layout.physical_to_logical, loads, bucket, self._settings)
         return forecast
 
@@ -175,7 +175,8 @@ class Forecaster:
         predictor = self._large_predictor
         kept_loads = _addresses(predictor.kept_batches if is_hedged else ())
         loads = make_scenarios(predictor.shares, _addresses(self._recent_loads), kept_loads, float(num_pairs))
-        return self._forecast(layout, predictor, loads, is_hedged, max_rounds, history.prefers_plan)
+        waterfill_per_load = float(self._settings.waterfill_per_load)
+        return self._forecast(layout, predictor, loads, is_hedged, history.prefers_plan, max_rounds, waterfill_per_load)
 
     def _is_hedged(self, num_pairs: int) -> bool:
         has_coarse_loads = num_pairs <= _MAX_HEDGED_READS * self._costs.read * self._row_format.num_experts
@@ -187,8 +188,9 @@ class Forecaster:
         predictor: CautiousPredictor,
         loads: Scenarios,
         is_hedged: bool,
-        max_rounds: int,
         is_planned: BoolArray,
+        max_rounds: int = 0,
+        waterfill_per_load: float = 0.0,
     ) -> Forecast:
         forecast = Forecast.allocate(self._row_format, layout.version, self._device)
         _write_forecast(
@@ -203,7 +205,7 @@ class Forecaster:
             max_rounds,
             self._settings.domain_size,
             self._speeds,
-            float(self._settings.waterfill_per_load),
+            waterfill_per_load,
         )
         return forecast
 
@@ -283,4 +285,4 @@ def _write_forecast(
         write_row(row, row_format, physical_to_logical[layer], expected)
         add_handicaps_to_hints(row, row_format, handicaps, domain_size)
         if waterfill_per_load:
-            write_rank_shares(row, row_format, expected, waterfill_per_load, read_cost, speeds)
+            write_waterfill_corrections(row, row_format, expected, waterfill_per_load, read_cost, speeds)

@@ -121,7 +121,7 @@ class LoadRecorder:
         return self.run_in_background(lambda: self.ledger.take_static_load(self._layout)).result()
 
     def report(self, info: ServerInfo, since: int = 0) -> Report:
-        """A report with the kept batches from number `since` on."""
+        """A report with the recent batches from number `since` on."""
         report, packed_batches = self.run_in_background(lambda: copy.deepcopy(self.live_report(info))).result()
         num_left_out = min(max(since - report.first, 0), len(packed_batches))
         batches = report.batches.unpack(np.concatenate([np.empty(0, np.uint8), *packed_batches[num_left_out:]]))
@@ -130,7 +130,7 @@ class LoadRecorder:
     # The recorder's thread runs the rest.
 
     def live_report(self, info: ServerInfo) -> tuple[Report, list[NDArray[np.uint8]]]:
-        """A report without batches, whose arrays the next batch will change, and the kept batches in packed form."""
+        """A report without batches, whose arrays the next batch will change, and the recent batches in packed form."""
         ledger = self.ledger
         small_totals, large_totals = ledger.totals
         rearrangements = self._rearrangements.latest

@@ -51,7 +51,8 @@ def bind_choose(
     loads: int32 [layers, ranks, static + slots]. A call adds to `loads[layer]`, as the lookup does.
     ids, is_padding, out: as for `bind_lookup`, with at most `MAX_CHOSEN_PAIRS` pairs. `out` must not overlap `ids`.
         Padding is no load, but it does make an expert active. The tables must use no slot.
-    marks: the sum of all ranks' marks, this rank's among them. If it is left out, `ids` say which experts are active.
+    marks: the sum of all ranks' marks. If it is left out, `ids` say which experts are active. An expert that it lacks
+        stays at home: in the warm-up before a capture, vLLM's custom all-reduce returns uninitialized memory.
     """
     num_layers, num_ranks, table_rows = loads.shape
     num_experts = inputs.logical_to_home.shape[1]
@@ -163,7 +164,8 @@ def choose_on_cpu(
         if not 0 <= expert < len(logical_to_home):
             out[token, choice] = -1
             continue
-        holding_rank, row = divmod(holders[logical_to_home[expert]], num_static)
+        home = logical_to_home[expert]
+        holding_rank, row = divmod(holders[home] if holders[home] >= 0 else home, num_static)
         out[token, choice] = holding_rank * num_local_experts + row
         if (is_distributed or holding_rank == rank) and not (token < len(is_padding) and is_padding[token]):
             load[holding_rank, row] += 1
@@ -245,6 +247,7 @@ def choose_kernel(
         )
         tl.debug_barrier()
         holder = tl.load(holders + home, mask=is_valid, other=0)
+        holder = tl.where(holder >= 0, holder, home)
         chosen = holder // NUM_STATIC * TABLE_ROWS + holder % NUM_STATIC
     else:
         table = tables + table_index * table_stride

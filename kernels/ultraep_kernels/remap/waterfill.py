@@ -30,28 +30,24 @@ _SHARE_BITS = tl.constexpr(SHARE_BITS)
 
 
 def bind_waterfill(
-    num_ranks: int,
-    device: torch.device,
-    *,
-    rank: int,
-    top_k: int,
-    num_local: int,
-    num_shared: int,
-    backend: Backend | None = None,
+    rank_shares: torch.Tensor, *, rank: int, top_k: int, num_local: int, num_shared: int, backend: Backend | None = None
 ) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
-    """Returns `waterfill(ids, rank_shares)`, which gives the expert kernel's ids [tokens, top_k + num_shared].
+    """Returns `waterfill(ids, corrections)`, which gives the expert kernel's ids [tokens, top_k + num_shared].
 
     In the kernel's ids, each rank's `num_local` physical experts follow the `num_shared` rows of its shared expert.
     A token without any expert gets no shared one.
 
-    ids: this rank's physical ids [tokens, top_k].
     rank_shares: int32 [ranks], the share of the load that each rank should get, out of 2**SHARE_BITS.
+    ids: this rank's physical ids [tokens, top_k].
+    corrections: int32 [ranks], which a call adds to the shares.
     """
+    num_ranks = len(rank_shares)
     check_rank(rank, num_ranks)
-    if not uses_triton(device, backend):
+    if not uses_triton(rank_shares.device, backend):
 
-        def waterfill_arrays(ids: torch.Tensor, rank_shares: torch.Tensor) -> torch.Tensor:
-            return torch.from_numpy(waterfill_on_cpu(ids.numpy(), rank_shares.numpy(), rank, num_local, num_shared))
+        def waterfill_arrays(ids: torch.Tensor, corrections: torch.Tensor) -> torch.Tensor:
+            shares = rank_shares.numpy() + corrections.numpy()
+            return torch.from_numpy(waterfill_on_cpu(ids.numpy(), shares, rank, num_local, num_shared))
 
         return waterfill_arrays
 
@@ -59,22 +55,20 @@ def bind_waterfill(
     tile = TILE_CELLS // rank_block
     sizes = {"NUM_RANKS": num_ranks, "RANK_BLOCK": rank_block, "TOP_K": top_k, "NUM_LOCAL": num_local, "TILE": tile}
     count = KernelLauncher(count_by_rank_kernel, NUM_WARPS, **sizes)
-    choose = KernelLauncher(waterfill_kernel, NUM_WARPS, rank=rank, NUM_SHARED=num_shared, **sizes)
+    choose = KernelLauncher(
+        waterfill_kernel, NUM_WARPS, rank_shares=rank_shares, rank=rank, NUM_SHARED=num_shared, **sizes
+    )
 
-    def waterfill(ids: torch.Tensor, rank_shares: torch.Tensor) -> torch.Tensor:
+    def waterfill(ids: torch.Tensor, corrections: torch.Tensor) -> torch.Tensor:
         num_tokens = len(ids)
         grid = (max(-(-num_tokens // tile), 1), 1, 1)
         rank_load = torch.zeros_like(rank_shares)
         out = ids.new_empty((num_tokens, top_k + num_shared))
         count(grid, None, ids, rank_load, num_tokens)
-        choose(grid, None, ids, rank_load, out, num_tokens, rank_shares)
+        choose(grid, None, ids, rank_load, out, num_tokens, corrections)
         return out
 
     return waterfill
-
-
-def even_shares(num_ranks: int, device: torch.device) -> torch.Tensor:
-    return torch.full((num_ranks,), 2**SHARE_BITS // num_ranks, dtype=torch.int32, device=device)
 
 
 @cached_njit(nogil=True)
@@ -138,12 +132,13 @@ def count_by_rank_kernel(
     tl.atomic_add(rank_load + ranks, tl.sum(load, 0), mask=ranks < NUM_RANKS, sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["ids", "rank_load", "out", "num_tokens", "rank_shares", "rank"])
+@triton.jit(do_not_specialize=["ids", "rank_load", "out", "num_tokens", "corrections", "rank_shares", "rank"])
 def waterfill_kernel(
     ids: tl.tensor,
     rank_load: tl.tensor,
     out: tl.tensor,
     num_tokens: tl.tensor,
+    corrections: tl.tensor,
     rank_shares: tl.tensor,
     rank: tl.tensor,
     NUM_SHARED: tl.constexpr,
@@ -156,6 +151,7 @@ def waterfill_kernel(
     ranks = tl.arange(0, RANK_BLOCK)
     load = tl.load(rank_load + ranks, mask=ranks < NUM_RANKS, other=0)
     share = tl.load(rank_shares + ranks, mask=ranks < NUM_RANKS, other=0)
+    share += tl.load(corrections + ranks, mask=ranks < NUM_RANKS, other=0)
     total_load = tl.sum(load, 0) * (TOP_K + NUM_SHARED) // TOP_K
     room = tl.maximum((total_load.to(tl.int64) * share >> _SHARE_BITS).to(tl.int32) - load, 0)
 

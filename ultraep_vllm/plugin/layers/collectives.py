@@ -43,8 +43,12 @@ def sum_counts(counts: torch.Tensor, summed: torch.Tensor) -> None:
 
 def sum_marks(marks: torch.Tensor, *, is_distributed: bool) -> torch.Tensor:
     """The sum of the marks of all ranks whose ids can differ. Only the tensor-parallel group has a quick all-reduce."""
-    group = get_ep_group() if is_distributed else get_tp_group()
-    return group.all_reduce(marks)
+    if not is_distributed:
+        return get_tp_group().all_reduce(marks)
+    # Under VLLM_USE_NCCL_SYMM_MEM, a group's own all-reduce takes the process's first communicator, whatever the group.
+    summed = torch.empty_like(marks)
+    sum_counts(marks, summed)
+    return summed
 
 
 def _pynccl_of(group: GroupCoordinator) -> "PyNcclCommunicator | None":

@@ -96,8 +96,8 @@ class BalancedRoutedExperts(BalancedLayer, RoutedExperts):
     ) -> Any:
         topk_weights, topk_ids = self._begin_layer(topk_weights, topk_ids)
         if self.waterfill:
-            rank_shares = self._balancer.rank_shares(self._layer_index) if self._balancers else None
-            topk_weights, topk_ids = self.waterfill.add_shared_expert(x, topk_weights, topk_ids, rank_shares)
+            balancer, layer = (self._balancer, self._layer_index) if self._balancers else (None, 0)
+            topk_weights, topk_ids = self.waterfill.add_shared_expert(x, topk_weights, topk_ids, balancer, layer)
         # Inside this call, vLLM's kernel runs `_gather_and_remap` on the all-gather backend, and then
         # `_wait_and_apply`. The CPU platform's kernel calls `_wait_if_slot` in its place.
         output = self._run_kernel(x, topk_weights, topk_ids, *args, **kwargs)

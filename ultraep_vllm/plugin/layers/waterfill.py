@@ -5,11 +5,14 @@ worker/waterfill_check.py       checks the rows against vLLM's own module, and t
 here                            gives each token those rows on one rank, after the balancer has remapped it
 """
 
+import numpy as np
 import torch
 
-from ultraep_kernels.remap.waterfill import bind_waterfill, even_shares
+from ultraep_kernels.remap.waterfill import SHARE_BITS, bind_waterfill
 from ultraep_kernels.support.backend import Backend
-from ultraep_vllm.core.layout import RankCapacity
+from ultraep_vllm.balancer.balancer import Balancer
+from ultraep_vllm.common.arrays import FloatArray
+from ultraep_vllm.core.layout import RankCapacity, upload
 
 
 class Waterfill:
@@ -34,6 +37,7 @@ class Waterfill:
         self.scale = scale
         self.num_rows = num_rows
         self._loaded = loaded
+        self._rank_speed: tuple[float, ...] = ()
 
     def take_rows(self, name: str) -> torch.Tensor:
         return cut_into_rows(name, self._loaded.pop(name), self.num_rows)
@@ -41,10 +45,11 @@ class Waterfill:
     def bind(
         self, capacity: RankCapacity, rank: int, top_k: int, device: torch.device, backend: Backend | None
     ) -> None:
-        self._even_shares = even_shares(capacity.num_ranks, device)
+        self._rank_shares = torch.zeros(capacity.num_ranks, dtype=torch.int32, device=device)
+        self._no_corrections = torch.zeros_like(self._rank_shares)
+        self._share_by(np.ones(capacity.num_ranks))
         self._choose_ranks = bind_waterfill(
-            capacity.num_ranks,
-            device,
+            self._rank_shares,
             rank=rank,
             top_k=top_k,
             num_local=capacity.num_local_experts,
@@ -53,14 +58,25 @@ class Waterfill:
         )
 
     def add_shared_expert(
-        self, x: torch.Tensor, topk_weights: torch.Tensor, physical_ids: torch.Tensor, rank_shares: torch.Tensor | None
+        self,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        physical_ids: torch.Tensor,
+        balancer: Balancer | None,
+        layer: int,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The weights and the ids for the dispatch, both [tokens, top_k + the shared expert's rows]."""
+        if balancer and (settings := balancer.remapper.recorder.settings).rank_speed != self._rank_speed:
+            self._rank_speed = settings.rank_speed
+            self._share_by(settings.speeds)
         all_weights = torch.nn.functional.pad(topk_weights, (0, self.num_rows), value=self.scale)
         if self.gate is not None:
             all_weights[:, -self.num_rows :] *= self.gate(x)[0].sigmoid()
-        rank_shares = self._even_shares if rank_shares is None else rank_shares
-        return all_weights, self._choose_ranks(physical_ids.contiguous(), rank_shares)
+        corrections = balancer.waterfill_corrections(layer) if balancer else self._no_corrections
+        return all_weights, self._choose_ranks(physical_ids.contiguous(), corrections)
+
+    def _share_by(self, speeds: FloatArray) -> None:
+        upload(np.array(speeds / speeds.sum() * 2**SHARE_BITS, np.int32), self._rank_shares)
 
 
 def cut_into_rows(name: str, tensor: torch.Tensor, num_rows: int) -> torch.Tensor:
