@@ -20,6 +20,8 @@ def test_we_beat_vllms_eplb_on_granites_requests(tokens):
     shares = shares_of_bound(Race("granite", 8, 8, 8, tokens), DATA)
     assert shares["no balancing"] < shares["EPLB"] < shares["ours"] <= 1
     assert shares["EPLB"] < shares["ours, no prefetch"] != shares["ours"]
+    # At 8,192 tokens, the layout from the kept batches leaves the prefetch nothing to gain.
+    assert shares["ours, no prefetch"] < shares["ours"] + (0.002 if tokens == 8192 else 0)
 
 
 @pytest.mark.parametrize("tokens", [16, 256, 512])
