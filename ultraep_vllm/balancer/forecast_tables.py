@@ -34,8 +34,8 @@ class ForecastTables:
         self.hints = self._rows[..., row_format.hints_start : row_format.hints_end]
         self.tables = self._rows[..., row_format.table_start : row_format.table_end]
         # Indexing a tensor takes microseconds, so the views are made once.
-        self._corrections: dict[tuple[int, int], torch.Tensor] = {}
         self._bucket_rows = self._rows.unbind()
+        self._corrections: dict[tuple[int, int], torch.Tensor] = {}  # Each is made when Waterfill first needs it.
         self._layer_rows = [(rows[0], rows[1:]) for rows in self._rows[..., SOURCE_START:].unbind(1)]
         self.no_source = np.full((row_format.num_ranks, row_format.num_slots), -1, np.int32)
 

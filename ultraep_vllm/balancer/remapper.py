@@ -42,7 +42,7 @@ class ExpertRemapper:
         routes: the route of each layer that has run in this batch.
         source, quota: each layer's latest plan, as in `Counts`.
         choice_inputs: what the kernel that chooses a small batch's copies reads.
-        mark: the kernel of `bind_mark`.
+        mark: gives a vector with a 1 for each expert among this rank's ids.
         sum_marks: the collective of an agreement. Whoever sets `agreeing_buckets` in the settings must set this.
     """
 
@@ -220,7 +220,7 @@ class ExpertRemapper:
     def may_choose_copies(self, route: Route, num_pairs: int) -> bool:
         """Whether such a batch launches the kernel that can choose its copies.
 
-        This never changes once a graph is captured, because a rank that replays must agree with one that runs eagerly.
+        This never changes once a graph is captured, so a rank that replays it does the same as one that runs eagerly.
         """
         fits_kernel = not route.is_large and num_pairs <= MAX_CHOSEN_PAIRS
         return fits_kernel and self.recorder.settings.can_choose_copies(route.bucket)

@@ -95,7 +95,7 @@ class LargeBatchSchedule:
 class SmallBatchSchedule:
     """Small batches add up on the device, and are summed over the ranks only at the end of an interval.
 
-    An interval's last batch is summed apart, because a sum of many hides how much batches differ.
+    An interval's last batch is recorded separately, because a sum of many hides how much batches differ.
     The intervals are long, so a forecast takes effect halfway through the next one.
     """
 

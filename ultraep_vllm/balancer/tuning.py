@@ -109,7 +109,7 @@ def _costs_in_proportion(copy_cost: int) -> Costs:
 
 
 def in_proportion(seconds: float, copy_cost: int) -> float:
-    """The cost, beside a given `copy_cost`, of what takes so long on a typical GPU."""
+    """Convert a time on a typical GPU into a cost, on the scale of a given `copy_cost`."""
     typical_costs = _typical_costs()
     return seconds / typical_costs.pair_seconds * copy_cost / typical_costs.copy
 

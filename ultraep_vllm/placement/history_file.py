@@ -31,7 +31,7 @@ class SavedHistory(_Header):
     read_cost: _Amount  # As in `Costs`. A layout needs it before the new server has measured its own.
     batches: _Amount
     load: list[list[_Amount]]  # [layers, experts]: a typical batch's token-expert pairs.
-    # [batches, layers, experts]. As a list, it would hold the GIL for longer than a step takes.
+    # [batches, layers, experts]. A list this long would hold the GIL while it is built, and delay a step.
     kept_batches: bytes = b""
 
     @classmethod

@@ -13,7 +13,7 @@ What the ranks must exchange for a plan depends on which tokens each of them see
     all-gather           all see the whole batch after the gather, so `_remap` runs only then, with no collective
     any other all-to-all each sees its own tokens, so they sum their counts: `sum_counts`
 
-In the first and the last case, a small batch that chooses its copies needs `sum_marks`.
+Except after an all-gather, a small batch that chooses its copies needs one more collective: `sum_marks`.
 A planned layer may run its shared expert beside the plan: see shared_expert.py.
 To support a new all-to-all backend, see all2all.py.
 """
